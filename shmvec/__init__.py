@@ -1,0 +1,44 @@
+"""A shared-memory, high-throughput environment server for reinforcement learning.
+
+The names below are the whole public interface. Each loads on first use, so that importing shmvec
+pulls in neither numba, torch, Stable-Baselines3 nor Ray.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shmvec.engine.pool import Pool as Pool
+    from shmvec.engine.results import Batch as Batch
+    from shmvec.errors import EnvTimeoutError as EnvTimeoutError
+    from shmvec.errors import ShmvecError as ShmvecError
+    from shmvec.errors import UsageError as UsageError
+    from shmvec.errors import WorkerDiedError as WorkerDiedError
+    from shmvec.fronts.make import make_vec as make_vec
+    from shmvec.fronts.vector import ShmVectorEnv as ShmVectorEnv
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Batch": "engine.results",
+    "EnvTimeoutError": "errors",
+    "Pool": "engine.pool",
+    "ShmVectorEnv": "fronts.vector",
+    "ShmvecError": "errors",
+    "UsageError": "errors",
+    "WorkerDiedError": "errors",
+    "make_vec": "fronts.make",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shmvec' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"shmvec.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

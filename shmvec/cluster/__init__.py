@@ -1,0 +1,1 @@
+"""Launches worker objects on Ray."""

@@ -1,0 +1,1 @@
+"""Rollouts, episodes, parameter evaluation and datasets."""

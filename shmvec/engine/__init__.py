@@ -1,0 +1,1 @@
+"""The worker loop, its supervisor and its client."""

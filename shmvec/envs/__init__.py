@@ -1,0 +1,1 @@
+"""Env dialects, and the blocks that step envs into given arrays."""

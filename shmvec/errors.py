@@ -1,0 +1,29 @@
+"""The exceptions that shmvec raises."""
+
+import multiprocessing
+from collections.abc import Iterable
+
+
+class ShmvecError(RuntimeError):
+    """The base of shmvec's own errors."""
+
+
+class UsageError(ShmvecError, ValueError):
+    """A call that cannot be made now, or not with these arguments. It changed nothing."""
+
+
+class WorkerDiedError(ShmvecError):
+    """A worker process ended. `env_ids` are the envs it held; a negative `exitcode` is a signal."""
+
+    def __init__(self, message: str, env_ids: Iterable[int] = (), exitcode: int | None = None) -> None:
+        super().__init__(message)
+        self.env_ids = list(env_ids)
+        self.exitcode = exitcode
+
+
+class EnvTimeoutError(ShmvecError, multiprocessing.TimeoutError):
+    """The envs in `env_ids` did not answer in time."""
+
+    def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.env_ids = list(env_ids)

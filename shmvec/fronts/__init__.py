@@ -1,0 +1,1 @@
+"""Translations of the engine into the interfaces that trainers expect."""

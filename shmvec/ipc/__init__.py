@@ -1,0 +1,1 @@
+"""Segments, semaphores, channels and processes. Nothing here knows of RL."""

@@ -1,0 +1,1 @@
+"""How spaces and infos lie in shared memory."""

@@ -1,0 +1,1 @@
+"""Envs that outlive their trainer."""
