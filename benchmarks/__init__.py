@@ -1,0 +1,1 @@
+"""The published measurements. Run each from the repository's root as `python -m benchmarks.NAME`."""

@@ -1,0 +1,74 @@
+"""The six workloads, and the synthetic env behind three of them and behind the sweeps."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+
+
+class Synthetic(gym.Env):
+    """Returns one fixed observation, and ends after 200 steps.
+
+    A step burns `work` seconds of CPU time, and with probability `stall_chance` also sleeps `stall` seconds.
+    """
+
+    def __init__(self, shape=(4,), dtype=np.float32, work=0.0, stall=0.0, stall_chance=0.0):
+        self.observation_space = gym.spaces.Box(0, 255, shape, dtype)
+        self.action_space = gym.spaces.Discrete(2)
+        self.work, self.stall, self.stall_chance = work, stall, stall_chance
+        self.obs = np.ones(shape, dtype)  # Zeros would all be read from the kernel's one zero page.
+        self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.obs, {}
+
+    def step(self, action):
+        if self.work:
+            # CPU time, not wall time: an env that has lost its core must not go on working.
+            done = time.thread_time() + self.work
+            while time.thread_time() < done:
+                pass
+        if self.stall and self.np_random.random() < self.stall_chance:
+            time.sleep(self.stall)
+        self.steps += 1
+        return self.obs, 0.0, self.steps >= 200, False, {}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`num_envs` copies of the env that `make` builds. Vary one with `dataclasses.replace`."""
+
+    name: str
+    make: Callable[[], gym.Env]
+    num_envs: int
+
+    @property
+    def fns(self) -> list[Callable[[], gym.Env]]:
+        return [self.make] * self.num_envs
+
+
+def make_pong() -> gym.Env:
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return gym.make("ALE/Pong-v5")
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("null", Synthetic, 16),
+        Workload("image", partial(Synthetic, (4, 84, 84), np.uint8), 16),
+        Workload("cartpole", partial(gym.make, "CartPole-v1"), 64),
+        Workload("cheetah", partial(gym.make, "HalfCheetah-v5"), 16),
+        Workload("pong", make_pong, 16),
+        Workload("straggler", partial(Synthetic, work=0.5e-3, stall=20e-3, stall_chance=1 / 50), 16),
+    )
+}

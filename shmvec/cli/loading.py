@@ -1,0 +1,90 @@
+"""Turns a command's ENV argument into an env factory."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+
+from shmvec.errors import ShmvecError
+
+ENV_HELP = "a Gymnasium id (CartPole-v1), or module:factory for a function or class that makes an env"
+
+# Families whose ids exist only once their package is imported: prefixes, module, name on PyPI.
+_FAMILIES = (
+    (("ALE/",), "ale_py", "ale-py"),
+    (("MiniGrid-", "BabyAI-"), "minigrid", "minigrid"),
+    (("Fetch", "PointMaze_", "AntMaze_", "AdroitHand"), "gymnasium_robotics", "gymnasium-robotics"),
+)
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """Makes the env that `name` stands for. Only the name is pickled: each process imports for itself."""
+
+    name: str
+
+    def __call__(self) -> Any:
+        try:
+            return _resolve(self.name)()
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            raise ShmvecError(f"{self.name} needs a package that is missing: {_one_line(error)}") from error
+
+
+def load_factory(name: str) -> EnvFactory:
+    """The factory for a Gymnasium id, `module:id` or `module:factory`. It builds no env.
+
+    Modules are also looked for in the working directory, as `python -m` does.
+    """
+    if ":" in name and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    _resolve(name)
+    return EnvFactory(name)
+
+
+def _resolve(name: str) -> Callable[[], Any]:
+    module_name, colon, target = name.rpartition(":")
+    if not colon:
+        for prefixes, family, package in _FAMILIES:
+            if name.startswith(prefixes) and name not in gym.registry:
+                _import(family, f"{name} needs it: pip install {package}")
+        return _registered(name, "")
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise ShmvecError(f"{module_name!r} is no module name; write my_package.envs:make_env, not a path")
+    module = _import(module_name, "install it, or run from the folder that holds it")
+    try:
+        factory: Callable[[], Any] = functools.reduce(getattr, target.split("."), module)  # type: ignore[arg-type]
+    except AttributeError:
+        return _registered(target, f"module {module_name!r} has no {target!r}, and that is an ")
+    if not callable(factory):
+        raise ShmvecError(f"{name} is of type {type(factory).__name__}; name a function that makes an env")
+    return factory
+
+
+def _registered(env_id: str, context: str) -> Callable[[], Any]:
+    try:
+        namespace, name, version = gym.envs.registration.parse_env_id(env_id)
+        if version is None:  # As in `gymnasium.make`, that means the newest.
+            version = gym.envs.registration.find_highest_version(namespace, name)
+        spec = gym.spec(gym.envs.registration.get_env_id(namespace, name, version))
+    except gym.error.Error as error:
+        raise ShmvecError(f"{context}unknown env id {env_id!r}: {_one_line(error)}") from None
+    return functools.partial(gym.make, spec.id)
+
+
+def _import(module_name: str, fix: str) -> ModuleType:
+    try:
+        return importlib.import_module(module_name)
+    except ImportError as error:
+        raise ShmvecError(f"cannot import {module_name} ({_one_line(error)}); {fix}") from None
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -1,0 +1,107 @@
+"""The `shmvec` command: parsing, `--json` and one-line errors for every subcommand.
+
+A subcommand is one line in `COMMANDS` and the module of that name in this folder, which defines
+
+    def add_arguments(parser: argparse.ArgumentParser) -> None
+    def run(args: argparse.Namespace) -> Report
+
+It gets `--json` unless it sets `JSON = False`, and then `run` may return None. It reports a problem by
+raising `ShmvecError`. Only the chosen module is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from rich.console import Console
+
+from shmvec.cli.report import Report
+from shmvec.errors import ShmvecError
+
+COMMANDS = {
+    "bench": "measure shmvec on an env, beside the usual alternatives",
+}
+
+
+class _UsageError(ShmvecError):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 1 after an error, 2 after bad usage and 130 after Ctrl-C."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = _parse(words)
+        with _stdout_to_stderr() if args.json else contextlib.nullcontext():
+            report: Report | None = args.run(args)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130, words)
+    except _UsageError as error:
+        return _fail(str(error), 2, words)
+    except ShmvecError as error:
+        return _fail("\n".join([str(error), *getattr(error, "__notes__", ())]), 1, words)
+    except Exception as error:  # Most likely from the user's env, whose author needs the traceback.
+        traceback.print_exc()
+        return _fail(f"{type(error).__name__}: {error}", 1, words)
+    if report is None:
+        return 0
+    if args.json:
+        print(json.dumps(report.data, indent=2))
+    else:
+        Console(markup=False, highlight=False, emoji=False).print(report.text)
+    return report.status
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="shmvec", description="A shared-memory env server.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"shmvec {version('shmvec')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"shmvec.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run, json=False)
+            if getattr(module, "JSON", True):
+                command.add_argument(
+                    "--json", action="store_true", help="print one JSON object, and all else on stderr"
+                )
+    return parser.parse_args(words or ["--help"])
+
+
+def _fail(message: str, status: int, words: list[str]) -> int:
+    print(f"shmvec: {message}", file=sys.stderr)
+    if "--json" in words:
+        print(json.dumps({"error": message}))
+    return status
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Moves the descriptor as well as `sys.stdout`, since envs print from C and from workers."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
