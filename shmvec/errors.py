@@ -12,6 +12,11 @@ class UsageError(ShmvecError, ValueError):
     """A call that cannot be made now, or not with these arguments. It changed nothing."""
 
 
+class MisfitError(ValueError, TypeError):
+    """A value does not fit its space, or an env broke its interface. Callers see it as either base,
+    since upstream raises both."""
+
+
 class WorkerDiedError(ShmvecError):
     """A worker process ended. `env_ids` are the envs it held; a negative `exitcode` is a signal."""
 

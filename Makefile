@@ -1,0 +1,34 @@
+PYTHON ?= python3
+PIP = -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint
+
+demo: .venv/.core
+	.venv/bin/shmvec bench CartPole-v1
+
+test: .venv/.test .venv-legacy/.test
+	.venv-legacy/bin/python -m pytest -q tests/legacy
+	.venv/bin/python -m pytest -q --ignore tests/legacy
+
+lint: .venv/.test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv/.core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(PIP) -c constraints.txt -e .
+	touch $@
+
+# torch comes first and by itself, so that nothing else chooses its version.
+.venv/.test: .venv/.core
+	.venv/bin/python $(PIP) torch==2.13.0
+	.venv/bin/python $(PIP) -c constraints.txt -e ".[test,lint]"
+	touch $@
+
+# Gymnasium 0.29.1 and numpy 1.26, with the envs that need them.
+.venv-legacy/.test: pyproject.toml tests/legacy/requirements.txt
+	$(PYTHON) -m venv .venv-legacy
+	.venv-legacy/bin/python $(PIP) -r tests/legacy/requirements.txt -e .
+	touch $@

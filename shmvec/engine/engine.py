@@ -1,0 +1,370 @@
+"""The engine: turns steps, resets and calls into jobs, and finished jobs into results.
+
+Every front and collector is a thin user of this class.
+"""
+
+import functools
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from shmvec.engine import protocol as p
+from shmvec.engine.client import Client
+from shmvec.engine.link import Job, Request
+from shmvec.engine.options import Options
+from shmvec.engine.results import ALL, SCRATCH, InfoStyle, Outbox, Result, Tables, merged_infos
+from shmvec.engine.selection import Seeds, Selection, Selector, check_env_ids
+from shmvec.engine.session import Session
+from shmvec.engine.supervisor import CLOSE_SECONDS, Supervision, Supervisor
+from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
+from shmvec.envs.spaces import same_space
+from shmvec.errors import ShmvecError, UsageError
+from shmvec.ipc.descriptors import explain_shortage, keep_from_forks
+from shmvec.layout.board import Board
+from shmvec.layout.records import Rows
+from shmvec.layout.ring import Ring
+from shmvec.layout.tree import Array, Tree, shape_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Owner = TypeVar("Owner")
+
+#: A ring's id and a slot of it.
+Place = tuple[int, int]
+
+
+class Flight(NamedTuple):
+    """A step or reset that has been started."""
+
+    jobs: list[Job]
+    rows: Rows
+    slot: int
+
+
+def exclusive(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
+    """Refuse a method while another thread is inside its object's `_gate`, or once the pool has ended."""
+
+    @functools.wraps(method)
+    def guarded(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        lock, client = self._gate
+        if not lock.acquire(False):
+            raise UsageError("another thread is using this pool; use it from one thread at a time")
+        try:
+            if client.refusal is not None:
+                raise UsageError(client.refusal)
+            return method(self, *args, **kwargs)
+        finally:
+            lock.release()
+
+    return guarded
+
+
+class Engine:
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]] | Supervision,
+        options: Mapping[str, Any],
+        *,
+        autoreset_mode: Any = SAME_STEP,
+        read_infos: InfoStyle = merged_infos,
+        equal_spaces: Sequence[str] = ("observation_space", "action_space"),
+        track_narrow: bool = False,
+        most_workers: int | None = None,
+    ) -> None:
+        """Start workers for `env_fns`, or take over those of a supervisor.
+
+        The spaces of all envs must lie alike in memory, and those named in `equal_spaces` be equal.
+        With `track_narrow`, `tables.narrow` tells which rewards were float32.
+        """
+        self.autoreset_mode = getattr(autoreset_mode, "value", autoreset_mode)
+        if self.autoreset_mode not in AUTORESET_MODES:
+            raise ValueError(f"autoreset_mode must be one of {AUTORESET_MODES}, not {autoreset_mode!r}")
+        self.options = Options.parse(options)
+        if not isinstance(env_fns, Supervision):
+            env_fns = Supervisor(env_fns, self.options, most_workers=most_workers)
+        self.supervisor, self.splits, self.specs = env_fns, env_fns.splits, env_fns.specs
+        self.num_envs = len(self.specs)
+        self._seeds = Seeds(self.splits)
+        self.client = Client(self.supervisor, self._seeds.restore_call)
+        #: An owner that has `exclusive` methods of its own keeps this as its `_gate`.
+        self.gate = self._gate = threading.RLock(), self.client
+        self._finalizer = weakref.finalize(self, self.client.close)
+        self._fork_guard = _ForkGuard(self.client)
+        self.selector = Selector(self.splits)
+        self._tickets, self._ring_ids = itertools.count(1), itertools.count()
+        self._unclaimed: Sequence[Job] = ()
+        try:
+            with explain_shortage():
+                self._lay_out(equal_spaces, read_infos, track_narrow)
+        except BaseException:
+            self.close()
+            raise
+
+    def _lay_out(self, equal_spaces: Sequence[str], read_infos: InfoStyle, track_narrow: bool) -> None:
+        self.obs_tree = _common_tree(self.specs, "observation", "observation_space" in equal_spaces)
+        self.action_tree = _common_tree(self.specs, "action", "action_space" in equal_spaces)
+        self._board = Board(self.obs_tree, self.action_tree, self.num_envs)
+        tables = Tables(self._board, self.client.schemas, self.autoreset_mode)
+        self.outbox = Outbox(self.obs_tree, self.num_envs, tables, read_infos)
+        self.client.connect()
+        setup = self.obs_tree.shape, self.action_tree.shape, self.num_envs, self.autoreset_mode, track_narrow
+        self.broadcast(Session.configure, *setup, descriptors=[self._board.arena.descriptor], key="board")
+        self.add_ring(self.outbox.ring)
+
+    @exclusive
+    def step(self, actions: Any, selection: Selection | None = None) -> Result:
+        return self._claim(self._launch(self._step_flight(actions, selection, None)))
+
+    @exclusive
+    def reset(self, seed: Any = None, options: Any = None, selection: Selection | None = None) -> Result:
+        return self._claim(self._launch(self._reset_flight(seed, options, selection, None, None)))
+
+    @exclusive
+    def start_step(self, actions: Any, selection: Selection | None = None) -> Flight:
+        """The first half of `step`. If the next flight starts before `finish`, this one is dropped."""
+        return self._launch(self._step_flight(actions, selection, None))
+
+    @exclusive
+    def start_reset(self, seed: Any = None, options: Any = None, mask: Array | None = None) -> Flight:
+        """Envs outside `mask` are not reset, and give their current observations again."""
+        return self._launch(self._reset_flight(seed, options, None, None, mask))
+
+    @exclusive
+    def finish(self, flight: Flight, timeout: float = math.inf) -> Result:
+        return self._claim(flight, timeout)
+
+    def step_jobs(self, actions: Any, selection: Selection | None, into: Place) -> list[Job]:
+        """Jobs for a caller that keeps several in flight. It submits them to `client`, waits, passes
+        them to `absorb`, and sees to it that no env is in two at once."""
+        return self._step_flight(actions, selection, into).jobs
+
+    def reset_jobs(self, seed: Any, options: Any, selection: Selection | None, into: Place) -> list[Job]:
+        """As `step_jobs`."""
+        return self._reset_flight(seed, options, selection, into, None).jobs
+
+    def absorb(self, jobs: Iterable[Job]) -> None:
+        """Take in what finished jobs sent by the control channel. Do so before reading their rows."""
+        for job in jobs:
+            if job.reply is not None or job.error is not None:
+                self.outbox.absorb(self.splits[job.worker].start, self.client.result(job))
+
+    def select(self, env_ids: Any, pieces: int = 1) -> Selection | None:
+        """Check `env_ids`. None stands for all envs in order."""
+        return (
+            None if env_ids is None else self.selector.select(check_env_ids(env_ids, self.num_envs), pieces)
+        )
+
+    @exclusive
+    def apply(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Sequence[Any]],
+        selection: Selection | None = None,
+        *,
+        key: Hashable = None,
+    ) -> list[Any]:
+        """`function(env, *args[i])` for the i-th selected env. With a `key`, it is repeated on the
+        replacement of an env, until a later call on that env has the same key."""
+        return self.finish_apply(self.start_apply(function, args, selection, key=key), selection)
+
+    @exclusive
+    def start_apply(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Sequence[Any]],
+        selection: Selection | None = None,
+        *,
+        key: Hashable = None,
+    ) -> list[Job]:
+        jobs = self._per_env_jobs(Session.apply, (function,), args, selection, key)
+        self.client.submit(jobs)
+        return jobs
+
+    @exclusive
+    def finish_apply(
+        self, jobs: list[Job], selection: Selection | None = None, timeout: float = math.inf
+    ) -> list[Any]:
+        self.client.wait(jobs, timeout)
+        env_ids, shares = selection or self.selector.everything
+        results: list[Any] = [None] * len(env_ids)
+        for share, values in zip(shares, self.client.results(jobs), strict=True):
+            for position, value in zip(share.positions.tolist(), values, strict=True):
+                results[position] = value
+        return results
+
+    @exclusive
+    def keep_options(self, options: Any, selection: Selection | None = None) -> None:
+        """Pass `options` to the automatic resets of these envs from now on."""
+        each = _spread_options(options, len((selection or self.selector.everything).env_ids))
+        self.client.run(self._per_env_jobs(Session.keep_options, (), each, selection, "options"))
+
+    @exclusive
+    def broadcast(
+        self, function: Callable[..., Any], *args: Any, descriptors: Sequence[Any] = (), key: Hashable = None
+    ) -> list[Any]:
+        """`function(session, *args)` in every worker; with a `key`, in their replacements too."""
+        client, keys = self.client, () if key is None else (key,)
+        workers = range(len(self.splits))
+        return client.run(
+            [client.call_job(w, function, *args, descriptors=descriptors, keys=keys) for w in workers]
+        )
+
+    def add_ring(self, ring: Ring) -> int:
+        """Let the workers write into `ring`. Returns its id."""
+        if ring.depth > p.MOST_SLOTS:
+            raise ValueError(f"a ring may have at most {p.MOST_SLOTS} slots, not {ring.depth}")
+        ring_id = next(self._ring_ids)
+        self.broadcast(
+            Session.add_ring, ring_id, ring.depth, descriptors=[ring.arena.descriptor], key=ring_id
+        )
+        return ring_id
+
+    def drop_ring(self, ring_id: int) -> None:
+        self.broadcast(Session.drop_ring, ring_id)
+        self.client.forget(ring_id)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return [pid for pid in self.supervisor.pids() if pid is not None]
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+        lock = self._gate[0]
+        if not lock.acquire(False):
+            raise UsageError("another thread is using this pool; close it once that call has returned")
+        try:
+            self.client.close(timeout)
+        finally:
+            self._finalizer.detach()
+            self._unclaimed = ()
+            vars(self).pop("_board", None)  # With these go the mappings that the caller does not hold.
+            vars(self).pop("outbox", None)
+            lock.release()
+
+    def _launch(self, flight: Flight) -> Flight:
+        self._unclaimed = flight.jobs
+        self.client.submit(flight.jobs)
+        return flight
+
+    def _claim(self, flight: Flight, timeout: float = math.inf) -> Result:
+        jobs, rows, slot = flight
+        self.client.wait(jobs, timeout)
+        self._unclaimed = ()
+        self.absorb(jobs)
+        return self.outbox.read(slot, rows)
+
+    def _prepare(self, selection: Selection | None, into: Place | None) -> tuple[Rows, Place]:
+        if self._unclaimed:  # Cut short by an interrupt or a timeout: its rows may still be written.
+            self.client.settle(self._unclaimed)
+            self._unclaimed = ()
+        if selection is None:
+            return ALL, into or (0, self.outbox.free_slot())
+        return selection.env_ids, into or (0, SCRATCH)
+
+    def _step_flight(self, actions: Any, selection: Selection | None, into: Place | None) -> Flight:
+        rows, (ring, slot) = self._prepare(selection, into)
+        env_ids, shares = selection or self.selector.everything
+        action_format, odd = self._board.actions.write(actions, rows, len(env_ids))
+        jobs = self._jobs(p.STEP | p.destination(ring, slot, action_format), selection)
+        if odd:
+            for job, share in zip(jobs, shares, strict=True):
+                self._attach(job, {index: _pick(column, share.positions) for index, column in odd.items()})
+        return Flight(jobs, rows, slot)
+
+    def _reset_flight(
+        self, seed: Any, options: Any, selection: Selection | None, into: Place | None, mask: Array | None
+    ) -> Flight:
+        env_ids, shares = selection or self.selector.everything
+        seeds, each = self._seeds.spread(seed, env_ids), _spread_options(options, len(env_ids))
+        if mask is not None:
+            seeds = [seed if chosen else None for seed, chosen in zip(seeds, mask, strict=True)]
+        rows, (ring, slot) = self._prepare(selection, into)
+        jobs = self._jobs(p.RESET | p.destination(ring, slot), selection)
+        if seed is not None or options is not None or mask is not None:
+            for job, (_, _, positions, _) in zip(jobs, shares, strict=True):
+                chosen = None if mask is None else mask[positions].tolist()
+                self._attach(job, (_pick(seeds, positions), _pick(each, positions), chosen))
+        self._seeds.note(seeds, env_ids)
+        return Flight(jobs, rows, slot)
+
+    def _jobs(self, order: int, selection: Selection | None) -> list[Job]:
+        if selection is None:
+            return [Job(worker, order) for worker in range(len(self.splits))]
+        jobs = []
+        for share in selection.shares:
+            jobs.append(job := Job(share.worker, order if share.whole else order | p.SOME))
+            if not share.whole:
+                self._board.job[share.env_ids] = job.ticket = next(self._tickets)
+        return jobs
+
+    def _attach(self, job: Job, request: Any) -> None:
+        job.request = Request(self.client.links[job.worker].codec.dumps(request))
+        job.order |= p.REQUEST
+
+    def _per_env_jobs(
+        self,
+        method: Callable[..., Any],
+        common: tuple[Any, ...],
+        each: Sequence[Any],
+        selection: Selection | None,
+        key: Hashable,
+    ) -> list[Job]:
+        jobs = []
+        for worker, env_ids, positions, _ in (selection or self.selector.everything).shares:
+            rows = (env_ids - self.splits[worker].start).tolist()
+            keys = () if key is None else [(key, row) for row in rows]
+            jobs.append(
+                self.client.call_job(worker, method, rows, *common, _pick(each, positions), keys=keys)
+            )
+        return jobs
+
+
+class _ForkGuard:
+    """Makes a forked child's copy of a pool refuse all work."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        keep_from_forks(self)
+
+    def close(self) -> None:
+        self._client.refusal = (
+            "this pool belongs to the process that made it, and cannot be used after a fork"
+        )
+
+
+def _pick(column: Any, positions: Array) -> list[Any]:
+    return [column[position] for position in positions.tolist()]
+
+
+def _spread_options(options: Any, count: int) -> Sequence[Any]:
+    if not isinstance(options, list | tuple):
+        return [options] * count
+    if len(options) != count:
+        raise ValueError(f"options has {len(options)} entries, but {count} envs are to be reset")
+    return options
+
+
+def _common_tree(specs: Sequence[Any], name: str, equal: bool) -> Tree:
+    first = getattr(specs[0], f"{name}_space")
+    tree = Tree(shape_of(first), name)
+    checked = {id(first)}
+    for env, spec in enumerate(specs):
+        if id(space := getattr(spec, f"{name}_space")) in checked:
+            continue
+        checked.add(id(space))
+        if not tree.matches(Tree(shape_of(space), name)):
+            fix = "their shapes and dtypes must agree"
+        elif equal and not same_space(first, space):
+            fix = "they must be equal"
+            if name == "observation":
+                fix += ', unless you use ShmVectorEnv with observation_mode="different"'
+        else:
+            continue
+        raise ShmvecError(f"env {env} has the {name} space {space}, but env 0 has {first}; {fix}")
+    return tree

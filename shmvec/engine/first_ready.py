@@ -1,0 +1,121 @@
+"""First-ready stepping: envs are sent off in any groups, and come back as they finish."""
+
+from typing import Any
+
+import numpy as np
+
+from shmvec.engine import protocol as p
+from shmvec.engine.engine import Engine
+from shmvec.engine.faults import name_envs
+from shmvec.engine.link import Job
+from shmvec.engine.results import SCRATCH, Batch
+from shmvec.engine.selection import Selection
+from shmvec.errors import UsageError
+from shmvec.layout.tree import Array
+
+_PLACE = 0, SCRATCH
+
+
+class FirstReady:
+    """`_entries` is the truth, and changes by single stores, so an interrupt cannot tear it."""
+
+    def __init__(self, engine: Engine, batch_size: int) -> None:
+        self._engine, self._batch_size = engine, batch_size
+        # With two jobs in its queue, a worker has one to run while the caller answers the other.
+        self._pieces = 1 if batch_size == engine.num_envs else 2
+        self._entries: list[tuple[Job, Array]] = []  # Oldest first, with the envs not yet handed out.
+        self._busy = np.zeros(engine.num_envs, bool)
+        self._unsure = False  # `_busy` may be out of date, and the last entries never committed.
+
+    def busy(self) -> Array:
+        """bool [N]: the envs in flight or ready."""
+        if self._unsure:
+            self._engine.client.resume()
+            self._entries = [entry for entry in self._entries if entry[0].seq]
+            self._busy[:] = False
+            for _, env_ids in self._entries:
+                self._busy[env_ids] = True
+            self._unsure = False
+        return self._busy
+
+    def require_idle(self, selection: Selection | None) -> None:
+        if self._entries:
+            env_ids = (selection or self._engine.selector.everything).env_ids
+            if np.count_nonzero(busy := self.busy()[env_ids]):
+                raise UsageError(
+                    f"{name_envs(env_ids[busy].tolist())}: already stepping; recv the result first"
+                )
+
+    def discard(self, selection: Selection | None) -> None:
+        """Wait for these envs if they are in flight, and drop their results."""
+        if self._entries:
+            self.busy()
+            keep = np.ones(self._engine.num_envs, bool)
+            keep[(selection or self._engine.selector.everything).env_ids] = False
+            affected = [job for job, env_ids in self._entries if not keep[env_ids].all()]
+            self._engine.client.wait(affected)
+            self._absorb([job for job, env_ids in self._entries if job in affected and keep[env_ids].any()])
+            self._unsure = True
+            self._entries = [(job, ids[keep[ids]]) for job, ids in self._entries if keep[ids].any()]
+            self.busy()
+
+    def reset(self, seed: Any, options: Any, env_ids: Any) -> None:
+        selection = self._select(env_ids)
+        self.discard(selection)
+        self._start(self._engine.reset_jobs(seed, options, selection, _PLACE), selection)
+
+    def send(self, actions: Any, env_ids: Any) -> None:
+        selection = self._select(env_ids)
+        self.require_idle(selection)
+        self._start(self._engine.step_jobs(actions, selection, _PLACE), selection)
+
+    def recv(self, timeout: float) -> Batch:
+        size = self._batch_size
+        if (pending := np.count_nonzero(self.busy())) < size:
+            raise UsageError(
+                f"recv needs {size} envs in flight or ready, but there are {pending}; "
+                "call async_reset, or send actions to the envs that you have received"
+            )
+        entries = self._entries
+        self._engine.client.wait_any(
+            lambda: sum([len(ids) for job, ids in entries if job.done]) >= size, timeout
+        )
+        # Oldest first, so a ready env can be passed over only by those sent before it.
+        jobs, taken, rest = [], [], []
+        for job, env_ids in entries:
+            if size and job.done:
+                jobs.append(job)
+                taken.append(env_ids[:size])
+                env_ids, size = env_ids[size:], size - len(taken[-1])
+            if len(env_ids):
+                rest.append((job, env_ids))
+        self._absorb(jobs)
+        env_ids = np.concatenate(taken)
+        batch = Batch(*self._engine.outbox.read(SCRATCH, env_ids), env_ids)
+        self._unsure = True
+        self._entries = rest
+        self._busy[env_ids] = False
+        self._unsure = False
+        return batch
+
+    def _select(self, env_ids: Any) -> Selection:
+        selection = self._engine.select(
+            range(self._engine.num_envs) if env_ids is None else env_ids, self._pieces
+        )
+        assert selection is not None
+        return selection
+
+    def _absorb(self, jobs: list[Job]) -> None:
+        self._engine.absorb(jobs)
+        for job in jobs:
+            job.reply = None  # Some of its envs may be in a newer job by the time the rest are read.
+
+    def _start(self, jobs: list[Job], selection: Selection) -> None:
+        for job in jobs:
+            job.order |= p.BELL
+        busy = self.busy()
+        self._unsure = True
+        self._entries = self._entries + [(j, s.env_ids) for j, s in zip(jobs, selection.shares, strict=True)]
+        self._engine.client.submit(jobs)
+        busy[selection.env_ids] = True
+        self._unsure = False

@@ -1,0 +1,86 @@
+"""The options that every entry point takes."""
+
+import dataclasses
+import difflib
+import itertools
+import math
+import multiprocessing
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shmvec.ipc import linux
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS",
+)  # fmt: skip
+
+
+def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be an integer {bounds}, not {value!r}")
+    return int(value)
+
+
+def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:
+    """`value` as seconds; None is forever."""
+    if value is None:
+        return math.inf
+    if not isinstance(value, numbers.Real) or not (float(value) > 0 or (zero and value == 0)):
+        raise ValueError(f"{name} must be a positive number of seconds, or None for no limit, not {value!r}")
+    return float(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See "Options" in docs/api.md."""
+
+    num_workers: int | None = None
+    step_timeout: float | None = None
+    start_timeout: float | None = 600.0
+    max_restarts: int = 0
+    worker_threads: int = 1
+    worker_environ: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None = None
+    start_method: str | None = None
+    pin_workers: bool = False
+    caller_steps: bool = False
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "Options":
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in options.keys() - names:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(names)}"
+            raise TypeError(f"unknown option {name!r}; {hint}")
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        if self.num_workers is not None:
+            check_integer("num_workers", self.num_workers, 0)
+        check_integer("max_restarts", self.max_restarts, 0)
+        check_integer("worker_threads", self.worker_threads, 1)
+        check_seconds("step_timeout", self.step_timeout)
+        check_seconds("start_timeout", self.start_timeout)
+        methods = multiprocessing.get_all_start_methods()
+        if self.start_method not in (None, *methods):
+            raise ValueError(f"start_method must be None or one of {methods}, not {self.start_method!r}")
+
+    def environ_of(self, worker: int) -> dict[str, str]:
+        given = self.worker_environ(worker) if callable(self.worker_environ) else self.worker_environ
+        given = {} if given is None else given
+        if not isinstance(given, Mapping) or not all(isinstance(x, str) for x in (*given, *given.values())):
+            raise TypeError(f"worker_environ must give a dict of strings to strings, not {given!r}")
+        return dict.fromkeys(_THREAD_VARIABLES, str(self.worker_threads)) | dict(given)
+
+    def core_of(self, worker: int) -> int | None:
+        cores = linux.allowed_cores()
+        return cores[worker % len(cores)] if self.pin_workers else None
+
+
+def split_evenly(count: int, parts: int) -> list[range]:
+    """Consecutive ranges that cover `count`, and differ in length by at most one."""
+    size, extra = divmod(count, parts)
+    edges = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [range(low, high) for low, high in itertools.pairwise(edges)]

@@ -1,0 +1,136 @@
+"""Reads finished rows out of the ring and the board, as arrays that are the caller's own."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec.envs.block import SAME_STEP
+from shmvec.layout.board import TABLES, Board
+from shmvec.layout.infos import mask_of, merge_infos, object_column
+from shmvec.layout.records import RecordReader, Rows
+from shmvec.layout.ring import Lease, Ring
+from shmvec.layout.schema import Schema
+from shmvec.layout.tree import Array, Tree
+
+ALL = slice(None)
+SCRATCH = 0  #: The slot that is never leased. What is written there is handed out by copy.
+
+_LEASED_SLOTS = 4
+_LEASE_BYTES = 32 << 10  # A leaf's batch that is smaller is copied: that is as fast as a lease.
+
+#: Observations, rewards, terminated, truncated, infos.
+Result = tuple[Any, Array, Array, Array, Any]
+
+
+class Batch(NamedTuple):
+    """What some envs returned, a row for each. All of it is the caller's to keep and to change."""
+
+    obs: Any  #: Nested as the space is. Leaves are [n, ...]; those of no fixed size are n-tuples.
+    rewards: Array  #: float64 [n]; zeros after a reset.
+    terminated: Array  #: bool [n]
+    truncated: Array  #: bool [n]
+    infos: dict[Any, Any]  #: In Gymnasium's layout: an array [n] for each key, and a mask under "_key".
+    env_ids: Array  #: int64 [n]
+
+
+class Finals(NamedTuple):
+    """The episodes that ended in a batch, under SameStep."""
+
+    positions: list[int]  #: In the batch.
+    obs: list[Any]  #: As each env returned it.
+    infos: list[dict[Any, Any]]
+
+
+class Tables:
+    """The infos and final observations on the board."""
+
+    def __init__(self, board: Board, schemas: dict[int, Schema], autoreset_mode: str) -> None:
+        self.info, self.final_info, self.final_obs = (
+            RecordReader(*board.table(name, ALL), schemas) for name in TABLES
+        )
+        self.narrow = board.narrow
+        self._same_step = autoreset_mode == SAME_STEP
+        self._env_ids = np.arange(len(board.job))
+
+    def finals(self, rows: Rows, terminated: Array, truncated: Array) -> Finals | None:
+        if not (self._same_step and (np.count_nonzero(terminated) or np.count_nonzero(truncated))):
+            return None
+        positions = (terminated | truncated).nonzero()[0]
+        envs = self._env_ids[rows][positions]
+        return Finals(positions.tolist(), self.final_obs.values(envs), self.final_info.values(envs))
+
+
+#: Builds a batch's infos from the tables, given its envs and their flags.
+InfoStyle = Callable[[Tables, Rows, Array, Array], Any]
+
+
+def merged_infos(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> dict[Any, Any]:
+    """Gymnasium's layout since its version 1.1."""
+    infos = tables.info.merged(rows)
+    if finals := tables.finals(rows, terminated, truncated):
+        count, mask = len(terminated), mask_of(finals.positions, len(terminated))
+        infos["final_obs"] = object_column(dict(zip(finals.positions, finals.obs, strict=True)), count)
+        infos["_final_obs"] = mask
+        infos["final_info"] = merge_infos(dict(zip(finals.positions, finals.infos, strict=True)), count)
+        infos["_final_info"] = mask.copy()
+    return infos
+
+
+class Outbox:
+    """The engine's own ring, and the reading of results from it."""
+
+    def __init__(self, tree: Tree, num_envs: int, tables: Tables, read_infos: InfoStyle) -> None:
+        self.tables = tables
+        self._tree, self._read_infos = tree, read_infos
+        large = [
+            index
+            for index, leaf in enumerate(tree.leaves)
+            if leaf.dtype is not None and num_envs * leaf.dtype.itemsize * np.prod(leaf.shape) >= _LEASE_BYTES
+        ]
+        self.ring = Ring(tree, num_envs, 1 + (_LEASED_SLOTS if large else 0))
+        self._slots = [self.ring.slot(index) for index in range(self.ring.depth)]
+        self._leases = {slot: Lease() for slot in range(1, self.ring.depth)}
+        self._lenders = {slot: {i: self.ring.lender(i, slot) for i in large} for slot in self._leases}
+        #: The current value, for each env, of each leaf that has no fixed size.
+        self.odd_obs: dict[int, Array] = {
+            index: np.empty(num_envs, object) for index, leaf in enumerate(tree.leaves) if leaf.dtype is None
+        }
+
+    def free_slot(self) -> int:
+        """The first slot that the caller cannot reach. Being first, it is the likeliest to be in cache."""
+        for slot, lease in self._leases.items():
+            if lease.is_free():
+                return slot
+        return SCRATCH
+
+    def absorb(self, first_env: int, mail: list[dict[int, Any]]) -> None:
+        """Take in the odd values of a job, whose worker's envs begin at `first_env`."""
+        *records, observations = mail
+        tables = self.tables
+        for table, values in zip((tables.info, tables.final_info, tables.final_obs), records, strict=True):
+            table.odd.update({first_env + row: odd for row, odd in values.items()})
+        for index, values in observations.items():
+            for row, value in values.items():
+                self.odd_obs[index][first_env + row] = value
+
+    def read(self, slot: int, rows: Rows) -> Result:
+        """The results of these envs. Any slot but the scratch slot is read whole, and thereby leased."""
+        leaves, rewards, terminated, truncated = self._slots[slot]
+        if rows is not ALL:
+            obs = [None if leaf is None else leaf[rows] for leaf in leaves]
+            rewards, terminated, truncated = rewards[rows], terminated[rows], truncated[rows]
+        else:
+            if slot == SCRATCH:
+                obs = [None if leaf is None else leaf.copy() for leaf in leaves]
+            else:
+                lend, lenders = self._leases[slot].lend, self._lenders[slot]
+                obs = [
+                    lend(lenders[i]()) if i in lenders else None if leaf is None else leaf.copy()
+                    for i, leaf in enumerate(leaves)
+                ]
+            rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
+        for index, column in self.odd_obs.items():
+            obs[index] = tuple(column[rows])
+        infos = self._read_infos(self.tables, rows, terminated, truncated)
+        return self._tree.nest(obs), rewards, terminated, truncated, infos

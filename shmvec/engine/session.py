@@ -1,0 +1,245 @@
+"""The worker's side of a link: runs the jobs of one client on a block."""
+
+import copy
+import resource
+from collections.abc import Callable, Sequence
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+
+from shmvec.engine import faults
+from shmvec.engine import protocol as p
+from shmvec.envs.block import Block, EnvsFailed, Frame, Sheet
+from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message
+from shmvec.ipc.codec import Codec, CopyCodec
+from shmvec.ipc.descriptors import Descriptor
+from shmvec.layout.board import TABLES, Board
+from shmvec.layout.records import RecordWriter
+from shmvec.layout.ring import Ring
+from shmvec.layout.schema import Form
+from shmvec.layout.tree import Shape, Tree
+
+_KINDS = {p.STEP: "step", p.RESET: "reset", p.CALL: "a call"}
+
+
+class Session:
+    """A call's request is `(function, args)`, and runs as `function(session, *args)`. The public
+    methods below are such functions, and so is any other code that is to run in a worker."""
+
+    def __init__(
+        self, block: Block, envs: range, words: memoryview, channel: Channel | MemoryChannel, codec: Codec
+    ) -> None:
+        self.block, self.envs, self.codec = block, envs, codec
+        self.state: dict[Any, Any] = {}  #: For calls to keep things in.
+        self.descriptors: Sequence[Descriptor] = ()  #: Those that came with the current request.
+        #: If set, it is told each job's order, start and end in `perf_counter_ns`.
+        self.observer: Callable[[int, int, int], None] | None = None
+        self._words, self._channel = words, channel
+        self._mine = slice(envs.start, envs.stop)
+        self._all_rows = range(len(envs))
+        self._rings: dict[int, Ring] = {}
+        self._plans: dict[int, tuple[Frame, int]] = {}
+        self._sleep = _SleepMeter()
+
+    def run_next(self) -> int:
+        """Run the next job, and return its order; or report its failure, and return 0."""
+        words = self._words
+        words[p.STARTED] = seq = words[p.FINISHED] + 1
+        entry = p.QUEUE + 2 * (seq % p.DEPTH)
+        order = words[entry]
+        start = perf_counter_ns()
+        try:
+            if order & p.CALL:
+                self._answer(seq)
+            else:
+                self._fill(seq, order, words[entry + 1])
+        except ChannelClosed:
+            raise
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and isinstance(self.codec, CopyCodec):
+                raise  # The caller's own Ctrl-C.
+            if not isinstance(error, Exception) and not order & p.CALL:
+                error = EnvsFailed({words[p.RUNNING]: error})
+            during = _KINDS[order & (p.STEP | p.RESET | p.CALL)]
+            self._notify("failure", faults.report(error, self.envs, during, self.codec))
+            return 0
+        end = perf_counter_ns()
+        words[p.BUSY_NS] += end - start
+        if end - start > _SleepMeter.SLOW_NS and order & p.STEP:
+            words[p.ASLEEP] = self._sleep.sample(seq, end - start, len(self.envs))
+        if self.observer is not None:
+            self.observer(order, start, end)
+        words[p.FINISHED] = seq
+        return order
+
+    def _fill(self, seq: int, order: int, ticket: int) -> None:
+        frame, action_format = self._plans.get(order) or self._plan(order)
+        request = self._request(seq) if order & p.REQUEST else None
+        rows: Sequence[int] = self._all_rows
+        where: Any = self._mine
+        if order & p.SOME:
+            chosen = np.flatnonzero(self._board.job[where] == ticket)
+            rows, where = chosen.tolist(), chosen + self.envs.start
+        if order & p.STEP:
+            self.block.step(rows, self._board.actions.read(action_format, where, len(rows), request), frame)
+            self._words[p.STEPS] += len(rows)
+        else:
+            self._reset(rows, frame, *(request or ([None] * len(rows), [None] * len(rows), None)))
+        if any(self._odd):
+            self._send_odd(seq)
+
+    def _plan(self, order: int) -> tuple[Frame, int]:
+        ring, slot, action_format = p.parse_destination(order)
+        plan = self._plans[order] = (
+            Frame(self._rings[ring].slot(slot), self._mine, self._sheet),
+            action_format,
+        )
+        return plan
+
+    def _reset(self, rows: Sequence[int], frame: Frame, seeds: Any, options: Any, mask: Any) -> None:
+        """With a mask, the envs that it leaves out give their current observations again."""
+        if mask is None:
+            self.block.reset(rows, seeds, options, frame)
+            return
+        if kept := [row for row in rows if not mask[row]]:
+            self.block.repeat(kept, frame)
+        if chosen := [row for row in rows if mask[row]]:
+            self.block.reset(chosen, [seeds[row] for row in chosen], [options[row] for row in chosen], frame)
+
+    def _send_odd(self, seq: int) -> None:
+        try:
+            self._send(seq, self.codec.dumps(self._odd))
+        except ChannelClosed:
+            raise
+        except Exception:
+            *tables, observations = self._odd
+            for values in (*tables, *observations.values()):
+                self._blame_unpicklable(values)
+            raise
+        finally:
+            for values in self._odd:
+                values.clear()
+
+    def _blame_unpicklable(self, values: dict[int, Any]) -> None:
+        for row, value in values.items():
+            try:
+                self.codec.dumps(value)
+            except Exception as error:
+                error.add_note("The env returned something that cannot be sent to another process.")
+                raise EnvsFailed({row: error}) from None
+
+    def _answer(self, seq: int) -> None:
+        """A call that raises costs the caller an error, and the worker nothing."""
+        try:
+            function, args = self._request(seq)
+            result = function(self, *args)
+            try:
+                payload = self.codec.dumps(result)
+            except Exception:
+                if function is Session.apply:
+                    self._blame_unpicklable(dict(zip(args[0], result, strict=True)))
+                raise
+        except (ChannelClosed, BlockBroken):
+            raise
+        except Exception as error:
+            self._send(-seq, self._dump_plain(faults.report(error, self.envs, "a call", self.codec)))
+        else:
+            self._send(seq, payload)
+        finally:
+            self.descriptors = ()
+
+    def _request(self, seq: int) -> Any:
+        while (message := self._channel.receive()).tag < seq:
+            pass  # An interrupted client may send a request twice.
+        self.descriptors = message.descriptors
+        return self.codec.loads(message.payload)
+
+    def _notify(self, *notice: Any) -> None:
+        self._send(p.NOTICE, self._dump_plain(notice))
+
+    def _dump_plain(self, value: Any) -> Any:
+        return value if isinstance(self.codec, CopyCodec) else self.codec.dumps(value)
+
+    def _send(self, tag: int, payload: Any) -> None:
+        self._channel.send(Message(tag, payload))
+        self._words[p.MAILED] += 1
+
+    def _announce(self, form: Form) -> None:
+        self._notify("schema", form)
+
+    def beat(self, steps: int = 0) -> None:
+        """Show that a long call is making progress, and count the env steps that it took."""
+        self._words[p.BEATS] += 1
+        self._words[p.STEPS] += steps
+
+    def configure(self, obs: Shape, actions: Shape, num_envs: int, mode: str, track_narrow: bool) -> None:
+        """Map the board that came with the request, and attach the block to it."""
+        trees = Tree(obs, "observation"), Tree(actions, "action")
+        self._board = board = Board(*trees, num_envs, self.descriptors[0])
+        info, final_info, final_obs = (
+            RecordWriter(*board.table(name, self._mine), self._announce) for name in TABLES
+        )
+        narrow = board.narrow[self._mine] if track_narrow else None
+        running = self._words[p.RUNNING : p.RUNNING + 1]
+        self._sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)
+        self._odd: list[dict[int, Any]] = [info.odd, final_info.odd, final_obs.odd, self._sheet.odd_obs]
+        self.block.attach(self._sheet)
+
+    def add_ring(self, ring: int, depth: int) -> None:
+        self._rings[ring] = Ring(self._sheet.obs, len(self._board.job), depth, self.descriptors[0])
+
+    def drop_ring(self, ring: int) -> None:
+        self._rings.pop(ring, None)
+        self._plans.clear()
+
+    def restore(self, seeds: Sequence[int]) -> None:
+        try:
+            self.block.restore(seeds)
+        except EnvsFailed as failed:
+            raise BlockBroken(failed.errors) from None
+
+    def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:
+        self.block.keep_options(rows, options)
+
+    def apply(self, rows: Sequence[int], function: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
+        """`function(env, *args[i])` for each env `rows[i]`. No two envs share an argument."""
+        results, errors = [], {}
+        for row, arguments in zip(rows, args, strict=True):
+            self._words[p.RUNNING] = row
+            try:
+                own = copy.deepcopy(arguments) if len(rows) > 1 else arguments
+                results.append(self.block.apply(row, function, own))
+            except Exception as error:
+                errors[row] = error
+        if errors:
+            raise EnvsFailed(errors)  # type: ignore[arg-type]
+        return results
+
+
+class BlockBroken(EnvsFailed):
+    """Raised by a call whose failure leaves envs unusable. It fails the worker, as a step's does."""
+
+
+class _SleepMeter:
+    """Finds out whether the envs mostly wait, on a simulator say. More workers would then pay."""
+
+    SLOW_NS = 2_000_000
+    _ENOUGH_NS = 200_000_000
+
+    def __init__(self) -> None:
+        self._last = -1, 0.0, 0
+        self._wall_ns = self._asleep_ns = 0.0
+
+    def sample(self, seq: int, wall_ns: int, envs: int) -> int:
+        """Account for a slow step. Returns the percentage asleep once that is surely most, else 0."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        cpu_ns = 1e9 * (usage.ru_utime + usage.ru_stime)
+        (last_seq, last_cpu_ns, last_waits), self._last = self._last, (seq, cpu_ns, usage.ru_nvcsw)
+        if seq == last_seq + 1:
+            self._wall_ns += wall_ns
+            # Losing the core to another process also stops the CPU clock, but is not voluntary.
+            if usage.ru_nvcsw - last_waits >= max(envs, 2):
+                self._asleep_ns += wall_ns - (cpu_ns - last_cpu_ns)
+        percent = int(100 * self._asleep_ns / self._wall_ns) if self._wall_ns > self._ENOUGH_NS else 0
+        return percent if percent >= 75 else 0

@@ -1,0 +1,59 @@
+"""Ways to reach an env's attributes through its wrappers. They run in the worker, with the env first."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from inspect import getattr_static
+from typing import Any
+
+_MISSING = object()
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env's wrappers from the outside in, then the env itself."""
+    seen = set()
+    while id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        env = getattr(env, "__dict__", {}).get("env", env)
+
+
+def _owners(env: Any, name: str) -> list[Any]:
+    """The layers that define `name` themselves. Older wrappers forward any name, which does not count."""
+    return [layer for layer in layers(env) if getattr_static(layer, name, _MISSING) is not _MISSING]
+
+
+def get(env: Any, name: str) -> Any:
+    """The attribute of the outermost layer that has it."""
+    for layer in (*_owners(env, name), *layers(env)):
+        if (value := getattr(layer, name, _MISSING)) is not _MISSING:
+            return value
+    raise AttributeError(f"neither the env nor any of its wrappers has an attribute {name!r}")
+
+
+def has(env: Any, name: str) -> bool:
+    try:
+        get(env, name)
+    except AttributeError:
+        return False
+    return True
+
+
+def call(env: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return get(env, name)(*args, **kwargs)
+
+
+def call_or_get(env: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    value = get(env, name)
+    return value(*args, **kwargs) if callable(value) else value
+
+
+def set_on_owner(env: Any, name: str, value: Any) -> None:
+    """Set the attribute where `get` finds it; a new one goes on the env itself, which can then see it."""
+    setattr([*_owners(env, name), [*layers(env)][-1]][0], name, value)
+
+
+def set_on_owner_or_outermost(env: Any, name: str, value: Any) -> None:
+    setattr([*_owners(env, name), env][0], name, value)
+
+
+def set_on_outermost(env: Any, name: str, value: Any) -> None:
+    setattr(env, name, value)

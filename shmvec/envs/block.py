@@ -1,0 +1,184 @@
+"""The stepping contract: a block holds some envs, and fills the arrays that it is handed."""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from gymnasium import Space
+
+from shmvec.errors import MisfitError
+from shmvec.layout.records import RecordWriter
+from shmvec.layout.ring import Slot
+from shmvec.layout.tree import Array, Leaf, Tree
+
+NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES = "NextStep", "SameStep", "Disabled"
+
+_ROW_BY_ROW_BYTES = 2048  # Above this, gathering rows before storing them costs more than it saves.
+
+
+class EnvSpec(NamedTuple):
+    """What the parent learns of an env without building one."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+
+class EnvsFailed(Exception):
+    """Envs of a block raised. `errors` maps their rows to the exceptions."""
+
+    def __init__(self, errors: dict[int, BaseException]) -> None:
+        super().__init__(errors)
+        self.errors = errors
+
+
+@dataclass
+class Sheet:
+    """The rows of the board that a block writes, and what the client asked of it."""
+
+    obs: Tree
+    actions: Tree
+    autoreset_mode: str
+    info: RecordWriter
+    final_info: RecordWriter  #: Under SameStep, of each env whose episode ended.
+    final_obs: RecordWriter  #: Likewise.
+    narrow: Array | None  #: bool [k]: whether each reward was a float32, if the client wants to know.
+    running: memoryview  #: One word: the row in progress, for the report if the worker dies or hangs.
+    #: Observations of no fixed size that the worker has yet to send: leaf index -> row -> value.
+    odd_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
+
+
+class Frame:
+    """A block's rows of one slot of the ring: where one step goes."""
+
+    def __init__(self, slot: Slot, envs: slice, sheet: Sheet) -> None:
+        self.obs = [None if leaf is None else leaf[envs] for leaf in slot.obs]  #: For each leaf, [k, ...].
+        self.rewards = slot.rewards[envs]  #: float64 [k]
+        self.terminated = slot.terminated[envs]  #: bool [k]
+        self.truncated = slot.truncated[envs]  #: bool [k]
+        self._count = len(self.rewards)
+        self._odd = sheet.odd_obs
+        self._leaves = [
+            (index, leaf, column, column is not None and column[0].nbytes > _ROW_BY_ROW_BYTES)
+            for index, (leaf, column) in enumerate(zip(sheet.obs.leaves, self.obs, strict=True))
+        ]
+        self._scalars: Any = tuple(array.data for array in (self.rewards, self.terminated, self.truncated))
+        self._pack_floats = struct.Struct(f"{self._count}d").pack_into
+        self._pack_flags = struct.Struct(f"{self._count}?").pack_into
+
+    def store_obs(self, rows: Sequence[int], observations: Sequence[Any]) -> None:
+        """Store single observations. `rows` ascend."""
+        for index, leaf, column, large in self._leaves:
+            try:
+                values = observations
+                for key in leaf.path:
+                    values = [value[key] for value in values]
+                if column is None:
+                    self._odd.setdefault(index, {}).update(zip(rows, values, strict=True))
+                    continue
+                if not large:
+                    batch = np.array(values)
+                    if batch.dtype == column.dtype and batch.shape[1:] == leaf.shape:
+                        column[... if len(rows) == self._count else rows] = batch
+                        continue
+                    if batch.dtype.kind == column.dtype.kind and batch.shape[1:] == leaf.shape:
+                        column[list(rows)] = leaf.cast(batch)
+                        continue
+            except (LookupError, TypeError, ValueError):
+                pass  # Going row by row finds the env at fault.
+            _store_rows(leaf, column, rows, observations)
+
+    def store_scalars(
+        self, rows: Sequence[int], rewards: Sequence[Any], terminated: Sequence[Any], truncated: Sequence[Any]
+    ) -> None:
+        reward_words, terminated_words, truncated_words = self._scalars
+        if len(rows) == self._count:
+            try:
+                self._pack_floats(reward_words, 0, *rewards)
+                self._pack_flags(terminated_words, 0, *terminated)
+                self._pack_flags(truncated_words, 0, *truncated)
+                return
+            except (struct.error, TypeError, ValueError):
+                pass
+        for row, reward, ended, cut in zip(rows, rewards, terminated, truncated, strict=True):
+            try:
+                reward_words[row], terminated_words[row], truncated_words[row] = as_reward(reward), ended, cut
+            except (TypeError, ValueError) as error:
+                raise EnvsFailed({row: error}) from None
+
+
+def as_reward(value: Any) -> float:
+    if isinstance(value, float):
+        return value
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise MisfitError(f"the reward must be one number, but is {value!r}")
+    return float(array.item())
+
+
+def _store_rows(leaf: Leaf, column: Any, rows: Sequence[int], observations: Sequence[Any]) -> None:
+    errors: dict[int, BaseException] = {}
+    dtype, shape = leaf.dtype, leaf.shape
+    for row, value in zip(rows, observations, strict=True):
+        try:
+            if leaf.path:
+                value = leaf.pick(value)
+            if column is not None:
+                exact = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+                column[row] = value if exact else leaf.conform(value)
+        except Exception as error:
+            errors[row] = error
+    if errors:
+        raise EnvsFailed(errors)
+
+
+class Block(Protocol):
+    """Envs in rows 0 to k-1. Seeding, autoreset and final observations live here and nowhere else.
+
+    `rows` always ascend, and are a `range` when they are all k. A method that envs made fail raises
+    `EnvsFailed`.
+    """
+
+    #: One for each env; or a single one that stands for all.
+    specs: list[EnvSpec]
+
+    def attach(self, sheet: Sheet) -> None:
+        """Write to `sheet` from now on, and forget any reset that was due."""
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: Frame) -> None:
+        """Reset these envs. Store their observations and infos, with zero rewards and flags."""
+
+    def step(self, rows: Sequence[int], actions: list[Any], out: Frame) -> None:
+        """Step these envs. `actions` has a column for each leaf, with an entry for each of `rows`."""
+
+    def repeat(self, rows: Sequence[int], out: Frame) -> None:
+        """Store the current observations of these envs again, with zero rewards and flags and no info."""
+
+    def restore(self, seeds: Sequence[int]) -> None:
+        """Stand in for a block that was lost: reset every env, and make its next step report that.
+
+        The report is reward 0, truncated, `info["restarted"]` and the first observation, which is
+        the final one too. The env does not step, and the autoreset mode goes on from there.
+        """
+
+    def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:
+        """Pass these options to the automatic resets of these envs."""
+
+    def apply(self, row: int, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Return `function(env, *args)`."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class BlockFactory(Protocol):
+    """An env factory that builds many envs at once. A pool of equal ones makes use of that."""
+
+    def make_block(self, envs: range) -> Block:
+        """The block for these env indices."""
+
+    def default_workers(self, num_envs: int, cores: int) -> int:
+        """How many workers pay for themselves; 0 if none does."""

@@ -1,0 +1,183 @@
+"""The block of ordinary Python envs."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec.envs.block import NEXT_STEP, SAME_STEP, EnvsFailed, EnvSpec, Frame, Sheet, as_reward
+from shmvec.envs.dialects import adapt
+from shmvec.errors import MisfitError
+
+Step = tuple[Any, Any, Any, Any, Any]
+
+_ONLY_DICTS = {dict}
+
+
+class _Restart(Step):
+    """The step that reports a restart. Its env is freshly reset, so SameStep need not do that again."""
+
+
+class PythonBlock:
+    """Steps its envs one after another. See `Block` for the contract."""
+
+    def __init__(self, factories: Iterable[Callable[[], Any]]) -> None:
+        self.envs: list[Any] = []
+        self.specs: list[EnvSpec] = []
+        built: dict[int, Any] = {}
+        try:
+            for factory in factories:
+                env = factory()
+                if id(core := getattr(env, "unwrapped", env)) in built:
+                    raise MisfitError("two factories returned one and the same env; make each build its own")
+                built[id(core)] = core
+                self.envs.append(env := adapt(env))
+                metadata = dict(getattr(env, "metadata", None) or {})
+                mode = getattr(env, "render_mode", None)
+                self.specs.append(EnvSpec(env.observation_space, env.action_space, metadata, mode))
+        except BaseException as error:
+            self._close_each()
+            raise EnvsFailed({len(self.specs): error}) from None
+        self._latest: list[Any] = [None] * len(self.envs)
+
+    def attach(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+        self._kept_options: dict[int, Any] = {}
+        # What a step does to each env. A reset that is due takes the place of the env's own method,
+        # so the loop has nothing to test.
+        self._steps: list[Callable[[Any], Step]] = [env.step for env in self.envs]
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: Frame) -> None:
+        results, errors = [], {}
+        for row, seed, option in zip(rows, seeds, options, strict=True):
+            try:
+                results.append(self._reset(row, seed=seed, options=copy.deepcopy(option)))
+            except Exception as error:
+                errors[row] = error
+        self._store(rows, results, errors, out)
+
+    def step(self, rows: Sequence[int], actions: list[Any], out: Frame) -> None:
+        steps, running = self._steps, self._sheet.running
+        results, errors = [], {}
+        for row, action in zip(rows, self._sheet.actions.unstack(actions, len(rows))):  # noqa: B905
+            running[0] = row
+            try:
+                _, _, terminated, truncated, _ = result = steps[row](action)
+                results.append(self._end_episode(row, result) if terminated or truncated else result)
+            except Exception as error:
+                errors[row] = error
+        self._store(rows, results, errors, out)
+
+    def repeat(self, rows: Sequence[int], out: Frame) -> None:
+        self._store(rows, [(self._latest[row], 0.0, False, False, {}) for row in rows], {}, out)
+
+    def restore(self, seeds: Sequence[int]) -> None:
+        for row, seed in enumerate(seeds):
+            try:
+                obs, *_, info = self._reset(
+                    row, seed=seed, options=copy.deepcopy(self._kept_options.get(row))
+                )
+            except Exception as error:
+                raise EnvsFailed({row: error}) from None
+            self._latest[row] = obs
+            self._steps[row] = self._report_restart(row, obs, {**(info or {}), "restarted": True})
+
+    def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:
+        self._kept_options.update(zip(rows, options, strict=True))
+
+    def apply(self, row: int, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return function(self.envs[row], *args)
+
+    def cancel_reset(self, row: int) -> None:
+        """Forget a reset that was due, because the env has been reset from outside the block."""
+        self._steps[row] = self.envs[row].step
+
+    def close(self) -> None:
+        if errors := self._close_each():
+            raise EnvsFailed(errors)
+
+    def _store(self, rows: Sequence[int], results: list[Step], errors: dict[int, Any], out: Frame) -> None:
+        if errors:
+            raise EnvsFailed(errors)
+        observations, rewards, terminated, truncated, infos = zip(*results)  # noqa: B905
+        out.store_obs(rows, observations)
+        out.store_scalars(rows, rewards, terminated, truncated)
+        sheet = self._sheet
+        whole = len(rows) == len(self.envs)
+        if not _ONLY_DICTS.issuperset(map(type, infos)):
+            sheet.info.write_each(rows, _as_dicts(rows, infos))
+        elif whole and not any(infos):
+            sheet.info.ids.fill(0)
+        else:
+            sheet.info.write_each(rows, infos)
+        if sheet.narrow is not None:
+            sheet.narrow[... if whole else list(rows)] = [type(reward) is np.float32 for reward in rewards]
+        if whole:
+            self._latest[:] = observations
+        else:
+            for row, obs in zip(rows, observations, strict=True):
+                self._latest[row] = obs
+
+    def _reset(self, row: int, **arguments: Any) -> Step:
+        """Reset an env, and return that in the form of a step."""
+        self._sheet.running[0] = row
+        self.cancel_reset(row)
+        result = self.envs[row].reset(**arguments)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise MisfitError(
+                f"reset must return (observation, info), but returned a {type(result).__name__}"
+            )
+        return result[0], 0.0, False, False, result[1]
+
+    def _autoreset(self, row: int) -> Step:
+        options = self._kept_options.get(row)
+        return self._reset(row) if options is None else self._reset(row, options=copy.deepcopy(options))
+
+    def _end_episode(self, row: int, result: Step) -> Step:
+        sheet = self._sheet
+        if sheet.autoreset_mode == NEXT_STEP:
+            self._steps[row] = lambda _: self._autoreset(row)
+        elif sheet.autoreset_mode == SAME_STEP:
+            # Everything is copied first: a reset may reuse whatever the env has just returned.
+            obs, reward, terminated, truncated, info = result
+            sheet.final_obs.write(row, obs)
+            sheet.final_info.write(row, info := _as_dict(info))
+            reward = reward if type(reward) is np.float32 else as_reward(reward)
+            ending = reward, bool(terminated), bool(truncated)
+            if type(result) is not _Restart:
+                obs, *_, info = self._autoreset(row)
+            return obs, *ending, info
+        return result
+
+    def _report_restart(self, row: int, obs: Any, info: dict[str, Any]) -> Callable[[Any], Step]:
+        def report(_: Any) -> Step:
+            self.cancel_reset(row)
+            return _Restart((obs, 0.0, False, True, info))
+
+        return report
+
+    def _close_each(self) -> dict[int, BaseException]:
+        errors: dict[int, BaseException] = {}
+        for row, env in enumerate(self.envs):
+            try:
+                env.close()
+            except Exception as error:
+                errors[row] = error
+        return errors
+
+
+def _as_dict(info: Any) -> dict[Any, Any]:
+    if info is not None and not isinstance(info, Mapping):
+        raise MisfitError(f"the info must be a dict, but is a {type(info).__name__}")
+    return dict(info or {})
+
+
+def _as_dicts(rows: Sequence[int], infos: Sequence[Any]) -> list[dict[Any, Any]]:
+    dicts = []
+    for row, info in zip(rows, infos, strict=True):
+        try:
+            dicts.append(_as_dict(info))
+        except TypeError as error:
+            raise EnvsFailed({row: error}) from None
+    return dicts

@@ -1,0 +1,158 @@
+"""The control channel: tagged messages, with descriptors, between two processes."""
+
+import errno
+import math
+import os
+import select
+import socket
+import struct
+from array import array
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from shmvec.ipc import linux
+from shmvec.ipc.descriptors import Descriptor, keep_from_forks
+
+_HEADER = struct.Struct("=q?")  # The tag, and whether the payload is in the last descriptor.
+_INLINE_BYTES = 32 << 10
+_FD_SPACE = socket.CMSG_SPACE(4 * 16)
+
+
+class ChannelClosed(Exception):
+    """The other end has gone."""
+
+
+class Message(NamedTuple):
+    tag: int
+    payload: Any
+    descriptors: Sequence[Descriptor] = ()
+
+
+def wait_readable(sources: Iterable[Any], timeout: float | None) -> list[int]:
+    """Wait until one of `sources`, objects with a `fileno`, can be read. Returns those descriptors."""
+    poll = select.poll()
+    for source in sources:
+        poll.register(source, select.POLLIN)
+    return [fd for fd, _ in poll.poll(None if timeout is None else math.ceil(1000 * max(timeout, 0)))]
+
+
+class Channel:
+    """One end of a connection. A message is a single packet, so neither an interrupt nor a death
+    can leave half of one behind; a large payload goes through shared memory instead."""
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        self._socket = end
+        self.traffic = 0  #: Bytes sent and received.
+        keep_from_forks(end)
+
+    @classmethod
+    def adopt(cls, descriptor: Descriptor) -> "Channel":
+        return cls(socket.socket(fileno=descriptor.detach()))
+
+    @classmethod
+    def pair(cls) -> tuple["Channel", Descriptor]:
+        """A channel, and the descriptor that the other side adopts."""
+        near, far = linux.socket_pair()
+        return cls(near), Descriptor(far.detach())
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, message: Message, *, block: bool = True) -> bool:
+        """Send a message whose payload is bytes. Returns False if that would block and may not."""
+        tag, payload, descriptors = message
+        large = len(payload) > _INLINE_BYTES
+        if large:
+            descriptors = [*descriptors, _spill(payload)]
+        packet = [_HEADER.pack(tag, large), b"" if large else payload]
+        fds = array("i", [descriptor.fileno() for descriptor in descriptors])
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
+        try:
+            self._socket.sendmsg(packet, rights, socket.MSG_NOSIGNAL | (0 if block else socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            raise ChannelClosed from None
+        self.traffic += _HEADER.size + len(payload)
+        return True
+
+    def peek(self, *, block: bool = False) -> Message | None:
+        """The next message, which stays next until `advance`: an interrupt in between loses nothing."""
+        flags = socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC | (0 if block else socket.MSG_DONTWAIT)
+        try:
+            packet, rights, outcome, _ = self._socket.recvmsg(_HEADER.size + _INLINE_BYTES, _FD_SPACE, flags)
+        except BlockingIOError:
+            return None
+        except ConnectionResetError:  # Reported once, ahead of what the other end had still sent.
+            return self.peek(block=block)
+        descriptors = [Descriptor(fd) for _, _, fds in rights for fd in array("i", fds)]
+        if outcome & socket.MSG_CTRUNC:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if not packet:
+            raise ChannelClosed
+        tag, large = _HEADER.unpack_from(packet)
+        payload = _unspill(descriptors.pop()) if large else packet[_HEADER.size :]
+        self.traffic += _HEADER.size + len(payload)
+        return Message(tag, payload, descriptors)
+
+    def advance(self) -> None:
+        try:
+            self._socket.recv(1)
+        except ConnectionResetError:
+            self._socket.recv(1)
+
+    def receive(self) -> Message:
+        """Wait for the next message and take it."""
+        message = self.peek(block=True)
+        assert message is not None
+        self.advance()
+        return message
+
+
+def _spill(payload: bytes) -> Descriptor:
+    descriptor = Descriptor(linux.anonymous_file())
+    with open(descriptor.fileno(), "wb", closefd=False) as file:
+        file.write(payload)
+    return descriptor
+
+
+def _unspill(descriptor: Descriptor) -> bytes:
+    with open(descriptor.fileno(), "rb", buffering=0, closefd=False) as file:
+        file.seek(0)
+        return file.readall()
+
+
+class MemoryChannel:
+    """One end of a channel within one process. Payloads may be any object."""
+
+    traffic = 0
+
+    def __init__(self, inbox: deque[Message], outbox: deque[Message]) -> None:
+        self._inbox, self._outbox = inbox, outbox
+
+    @classmethod
+    def pair(cls) -> tuple["MemoryChannel", "MemoryChannel"]:
+        there: deque[Message] = deque()
+        back: deque[Message] = deque()
+        return cls(back, there), cls(there, back)
+
+    def close(self) -> None:
+        self._inbox.clear()
+
+    def send(self, message: Message, *, block: bool = True) -> bool:
+        self._outbox.append(message)
+        return True
+
+    def peek(self) -> Message | None:
+        return self._inbox[0] if self._inbox else None
+
+    def advance(self) -> None:
+        self._inbox.popleft()
+
+    def receive(self) -> Message:
+        return self._inbox.popleft()

@@ -1,0 +1,109 @@
+"""Every call that only Linux has. A port to another system starts and ends here."""
+
+import math
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from shmvec.errors import ShmvecError
+
+if sys.platform == "win32":
+    raise ShmvecError("shmvec needs POSIX shared memory and semaphores; on Windows, run it under WSL 2")
+
+import fcntl
+
+SHM_DIR = "/dev/shm"
+#: Asks a worker for its stack. A real-time signal, which envs are unlikely to use themselves.
+STACK_SIGNAL = signal.SIGRTMIN + 5
+
+
+def anonymous_file() -> int:
+    """A descriptor for memory that has no name and does not count against /dev/shm."""
+    return os.memfd_create("shmvec")
+
+
+def reserve(fd: int, size: int) -> None:
+    """Allocate the pages now, so that a shortage is an OSError here and not a SIGBUS later."""
+    os.posix_fallocate(fd, 0, size)
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Connected sockets that keep message boundaries."""
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def open_bell() -> int:
+    """A descriptor that any holder can make readable, and that no holder's death can damage."""
+    return os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+
+def ring_bell(fd: int) -> None:
+    os.eventfd_write(fd, 1)
+
+
+def silence_bell(fd: int) -> None:
+    os.eventfd_read(fd)
+
+
+def die_with_writer(lifeline: int) -> None:
+    """Have the kernel SIGKILL this process group when the pipe's write end closes.
+
+    It needs no help from the process, so it works while an env holds the GIL. PR_SET_PDEATHSIG
+    would follow the parent's thread rather than its process, and miss the env's children.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def pin_to(core: int) -> None:
+    os.sched_setaffinity(0, {core})
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may use: its affinity, capped by its cgroups' CPU quota."""
+    limits = [float(len(allowed_cores()))]
+    for group in _cgroups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2:
+            limits.append(quota[0] / quota[1])
+    return math.ceil(min(limits))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The most bytes that could be allocated now, capped by the cgroups' memory limit."""
+    lines = (root / "proc/meminfo").read_text().splitlines()
+    limits = [1024 * int(line.split()[1]) for line in lines if line.startswith("MemAvailable:")]
+    for group in _cgroups(root, "memory"):
+        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    return min(limits, default=sys.maxsize)
+
+
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """The folders of this process's cgroup and of its ancestors, under either cgroup version."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    folders = []
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            folders += [root / "sys/fs/cgroup" / controllers / part for part in (own, *own.parents)]
+    return folders
+
+
+def _numbers(path: Path) -> list[int]:
+    """The non-negative integers in a cgroup file; "max" and "-1", which mean no limit, drop out."""
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdigit()]
+    except OSError:
+        return []

@@ -1,0 +1,74 @@
+"""Shared memory that has no name, so nothing can outlive its users or be opened by others."""
+
+import mmap
+import os
+import secrets
+
+import posix_ipc
+
+from shmvec.errors import ShmvecError
+from shmvec.ipc import linux
+from shmvec.ipc.descriptors import Descriptor
+
+_SURELY_FITS = 1 << 20
+
+
+def fresh_name() -> str:
+    return f"/shmvec-{secrets.token_hex(8)}"
+
+
+class Segment:
+    """A mapping, and the descriptor by which it is passed to another process.
+
+    Nothing ever closes `memory`: closing succeeds under live arrays and leaves them dangling.
+    The arrays own the mapping, and it goes with the last of them.
+    """
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor = descriptor
+        self.memory = mmap.mmap(descriptor.fileno(), 0)
+
+    @classmethod
+    def create(cls, size: int, purpose: str) -> "Segment":
+        """Allocate `size` zeroed bytes; `purpose` names them if they cannot be had."""
+        size = max(size, 1)
+        if size > _SURELY_FITS and size > linux.available_memory():
+            raise _too_large(size, purpose)
+        descriptor = _in_shm(size)
+        if descriptor is None:
+            descriptor = Descriptor(linux.anonymous_file())
+            try:
+                linux.reserve(descriptor.fileno(), size)
+            except OSError as error:
+                descriptor.close()
+                raise _too_large(size, purpose) from error
+        return cls(descriptor)
+
+
+def _too_large(size: int, purpose: str) -> ShmvecError:
+    return ShmvecError(
+        f"{purpose} needs {size:,} bytes of memory, and {linux.available_memory():,} are free; "
+        "use fewer envs, smaller observations or a shorter horizon"
+    )
+
+
+def _in_shm(size: int) -> Descriptor | None:
+    """A POSIX segment, or None if it would take over half of what /dev/shm has left.
+
+    The other half is for semaphores, which can live nowhere else, and for other programs.
+    """
+    try:
+        disk = os.statvfs(linux.SHM_DIR)
+        if 2 * size > disk.f_bavail * disk.f_frsize - _SURELY_FITS:
+            return None
+        shared = posix_ipc.SharedMemory(fresh_name(), posix_ipc.O_CREX, mode=0o600)
+    except (OSError, posix_ipc.Error):
+        return None
+    shared.unlink()
+    descriptor = Descriptor(shared.fd)
+    try:
+        linux.reserve(shared.fd, size)
+    except OSError:
+        descriptor.close()
+        return None
+    return descriptor

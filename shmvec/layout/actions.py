@@ -1,0 +1,122 @@
+"""Actions in shared memory, in whatever dtype the caller used."""
+
+from typing import Any
+
+import numpy as np
+
+from shmvec.layout.arena import Arena
+from shmvec.layout.records import Rows
+from shmvec.layout.tree import Array, Leaf, Tree
+
+MOST_FORMATS = 256
+_WIDEST = 8  # Bytes for each element: room for any of _DTYPES.
+_DTYPES = [np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
+_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+_ODD = len(_DTYPES)
+
+
+def action_fields(tree: Tree, num_envs: int) -> dict[Any, Any]:
+    fields: dict[Any, Any] = {
+        ("action", index): ((num_envs, _WIDEST * int(np.prod(leaf.shape))), np.uint8)
+        for index, leaf in enumerate(tree.leaves)
+    }
+    return fields | {"formats": ((MOST_FORMATS, len(tree.leaves)), np.uint8)}
+
+
+def as_array(value: Any) -> Array:
+    """A list, an array or a tensor on any device, as an array."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+class ActionTable:
+    """Each env has a row for each leaf. A job names a *format*: the dtype that each leaf has in it.
+
+    Leaves of no fixed size, and numbers of other dtypes, are *odd*: they go by the control channel.
+    """
+
+    def __init__(self, tree: Tree, arena: Arena) -> None:
+        self._tree, self._arena = tree, arena
+        self._formats: dict[tuple[int, ...], int] = {}
+        self._views: dict[int, list[Any]] = {}
+        self._usual: tuple[Any, tuple[int, ...], int, Any] = (None, (), 0, None)
+
+    def write(self, actions: Any, rows: Rows, count: int) -> tuple[int, dict[int, Any]]:
+        """Check and store a batch for `count` envs. Returns its format, and its odd columns by leaf.
+
+        None in place of a column of no fixed size gives each env None, and sends nothing.
+        """
+        dtype, shape, format_id, view = self._usual
+        if (
+            type(actions) is np.ndarray
+            and actions.dtype is dtype
+            and actions.shape == shape == (count, *shape[1:])
+        ):
+            view[rows] = actions
+            return format_id, {}
+        columns = [_checked(leaf, leaf.pick(actions), count) for leaf in self._tree.leaves]
+        codes = tuple(
+            _ODD if leaf.dtype is None else _CODES.get(column.dtype, _ODD)
+            for leaf, column in zip(self._tree.leaves, columns, strict=True)
+        )
+        format_id = self._format_of(codes)
+        odd = {}
+        for index, (view, column) in enumerate(zip(self._views_of(format_id), columns, strict=True)):
+            if view is not None:
+                view[rows] = column
+                if self._tree.is_leaf:
+                    self._usual = column.dtype, column.shape, format_id, view
+            elif column is not None:
+                odd[index] = column
+        return format_id, odd
+
+    def read(self, format_id: int, rows: Rows, count: int, odd: dict[int, Any] | None) -> list[Any]:
+        """A column for each leaf. They are copies, so an env may keep or change its action."""
+        columns = []
+        for index, view in enumerate(self._views.get(format_id) or self._views_of(format_id)):
+            if view is not None:
+                columns.append(view[rows].copy())
+            else:
+                columns.append(odd[index] if odd and index in odd else [None] * count)
+        return columns
+
+    def _format_of(self, codes: tuple[int, ...]) -> int:
+        if codes not in self._formats:
+            if len(self._formats) == MOST_FORMATS:
+                raise ValueError(f"actions came in over {MOST_FORMATS} combinations of dtypes; keep to fewer")
+            self._arena["formats"][len(self._formats)] = codes
+            self._formats[codes] = len(self._formats)
+        return self._formats[codes]
+
+    def _views_of(self, format_id: int) -> list[Any]:
+        if format_id not in self._views:
+            codes = self._arena["formats"][format_id].tolist()
+            self._views[format_id] = [
+                None if code == _ODD else self._view(index, _DTYPES[code]) for index, code in enumerate(codes)
+            ]
+        return self._views[format_id]
+
+    def _view(self, index: int, dtype: np.dtype[Any]) -> Array:
+        data = self._arena["action", index]
+        used = data.shape[1] // _WIDEST * dtype.itemsize
+        return data[:, :used].view(dtype).reshape(len(data), *self._tree.leaves[index].shape)
+
+
+def _checked(leaf: Leaf, column: Any, count: int) -> Any:
+    if leaf.dtype is None and column is None:
+        return None
+    try:
+        given = len(column)
+    except TypeError:
+        raise TypeError(f"{leaf.name} must be a batch with an entry for each env, not {column!r}") from None
+    if given != count:
+        raise ValueError(f"{leaf.name} has {given} entries, but {count} envs are to step; pass one for each")
+    if leaf.dtype is None:
+        return column
+    expected = (count, *leaf.shape)
+    try:
+        array = as_array(column)
+    except ValueError:
+        raise ValueError(f"{leaf.name} is ragged, but its space needs a batch of shape {expected}") from None
+    if array.shape != expected:
+        raise ValueError(f"{leaf.name} has shape {array.shape}, but its space needs a batch of {expected}")
+    return array

@@ -1,0 +1,163 @@
+"""Tables of one nested value for each env: infos, final infos and final observations.
+
+A row is a schema's id and the value's packed leaves; id 0 is the empty dict. A worker announces each
+schema once. After that only odd leaves, such as strings, need the control channel.
+"""
+
+import copy
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec.layout.infos import merge_infos
+from shmvec.layout.schema import ODD, Form, Schema, dissect, field_of
+from shmvec.layout.tree import Array
+
+#: All envs, or those of an integer array.
+Rows = slice | Array
+
+_MOST_SCHEMAS = 1024  # An env whose keys never repeat must not grow a cache without bound.
+
+
+def _column(data: Array, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """A view [rows, *shape] of the field that starts at byte `offset` of each row."""
+    size = dtype.itemsize * int(np.prod(shape))
+    return data[:, offset : offset + size].view(dtype).reshape(len(data), *shape)
+
+
+class RecordWriter:
+    """A worker's rows of one table."""
+
+    def __init__(self, ids: Array, data: Array, announce: Callable[[Form], None]) -> None:
+        self.ids = ids  #: int64 [k]
+        self.odd: dict[int, list[Any]] = {}  #: Leaves that the worker has yet to send, by row.
+        self._data = data
+        self._id_words = memoryview(ids)  # type: ignore[arg-type]
+        self._width = data.shape[1]
+        self._announce = announce
+        self._schemas: dict[Form, Schema] = {}
+        self._flat: dict[tuple[Any, ...], tuple[int, Callable[..., None]]] = {}
+        self._rows: list[Any] = []
+
+    def write(self, row: int, value: Any) -> None:
+        """Record `value` as it is now: the env may change it afterwards."""
+        self.write_each((row,), (value,))
+        if row in self.odd:
+            self.odd[row] = copy.deepcopy(self.odd[row])
+
+    def write_each(self, rows: Sequence[int], values: Sequence[Any]) -> None:
+        """Record values that stay as they are until the job ends."""
+        if not self._rows:
+            self._rows = [memoryview(row) for row in self._data]
+        flat, ids, memory = self._flat, self._id_words, self._rows
+        for row, value in zip(rows, values, strict=True):
+            if type(value) is not dict:
+                self._write_any(row, value)
+            elif not value:
+                ids[row] = 0
+            else:
+                leaves = value.values()
+                signature = (*value, *map(type, leaves))
+                try:
+                    ids[row], pack = flat[signature]
+                    pack(memory[row], 0, *leaves)
+                except (KeyError, struct.error):  # A form not seen yet or not flat, or a huge int.
+                    schema = self._write_any(row, value)
+                    if schema.flat_keys is not None:
+                        flat[signature] = schema.id, schema.struct.pack_into
+
+    def as_arrays(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, Array]:
+        """For writing arrays in bulk: what to put in `ids`, and a view [k, *shape] to put them in."""
+        return self._schema(("array", dtype.name, shape)).id, _column(self._data, 0, dtype, shape)
+
+    def _write_any(self, row: int, value: Any) -> Schema:
+        packed: list[Any] = []
+        odd: list[Any] = []
+        form = dissect(value, packed, odd, self._width)
+        schema = self._schemas.get(form)
+        if schema is None and len(self._schemas) < _MOST_SCHEMAS:
+            schema = self._schema(form)
+        if schema is None or schema.struct.size > self._width:
+            schema, packed, odd = self._schema(ODD), [], [value]
+        schema.struct.pack_into(self._rows[row], 0, *packed)
+        self._id_words[row] = schema.id
+        if odd:
+            self.odd[row] = odd
+        return schema
+
+    def _schema(self, form: Form) -> Schema:
+        if form not in self._schemas:
+            self._announce(form)
+            self._schemas[form] = Schema(form)
+        return self._schemas[form]
+
+
+class RecordReader:
+    """The parent's view of one table. Everything that it returns is new and the caller's own."""
+
+    def __init__(self, ids: Array, data: Array, schemas: dict[int, Schema]) -> None:
+        self.odd: dict[int, list[Any]] = {}  #: The odd leaves that last came for each env.
+        self._ids, self._data, self._schemas = ids, data, schemas
+        self._env_ids = np.arange(len(ids))
+        self._views: dict[int, Any] = {}
+
+    def values(self, rows: Rows) -> list[Any]:
+        """The values of these envs, with the types that they were written with."""
+        ids = self._ids[rows]
+        if not np.count_nonzero(ids):
+            return [{} for _ in range(len(ids))]
+        schemas, data, odd = self._schemas, self._data, self.odd
+        view = self._common_view(ids)
+        if isinstance(view, np.ndarray) and view.ndim > 1:
+            return list(view[rows].copy())
+        width = data.shape[1]
+        return [
+            schemas[schema].unpack(data, env * width, odd.get(env, [])) if schema else {}
+            for env, schema in zip(self._env_ids[rows].tolist(), ids.tolist(), strict=True)
+        ]
+
+    def merged(self, rows: Rows) -> dict[Any, Any]:
+        """The dicts of these envs in Gymnasium's layout: an array and a mask for each key."""
+        ids = self._ids[rows]
+        if not np.count_nonzero(ids):
+            return {}
+        view = self._common_view(ids)
+        if isinstance(view, list):
+            return _copy_columns(view, rows, np.ones(len(ids), bool))
+        return merge_infos(dict(enumerate(self.values(rows))), len(ids))
+
+    def _common_view(self, ids: Array) -> Any:
+        """Views of the fields, if all rows have one schema and it is nothing but numbers."""
+        raw = ids.tobytes()
+        if raw != raw[:8] * len(ids):
+            return None
+        schema = ids.item(0)
+        if schema not in self._views:
+            form = self._schemas[schema].form
+            numeric = form[0] == "array" or (form[0] == "dict" and _is_columns(form))
+            self._views[schema] = self._view(form, [0]) if numeric else None
+        return self._views[schema]
+
+    def _view(self, form: Form, offset: list[int]) -> Any:
+        if form[0] == "dict":
+            return [(key, f"_{key}", self._view(part, offset)) for key, part in zip(*form[1:], strict=True)]
+        column = _column(self._data, offset[0], *field_of(form))
+        offset[0] += column[0].nbytes
+        return column
+
+
+def _is_columns(form: Form) -> bool:
+    """Whether merging values of this form is plain copying. Gymnasium keeps np.bool_ as objects."""
+    if form[0] == "dict":
+        return "final_obs" not in form[1] and all(map(_is_columns, form[2]))
+    return form[0] in ("python", "numpy", "array") and form != ("numpy", "bool")
+
+
+def _copy_columns(views: list[Any], rows: Rows, mask: Array) -> dict[Any, Any]:
+    merged = {}
+    for key, mask_key, view in views:
+        merged[key] = _copy_columns(view, rows, mask) if type(view) is list else view[rows].copy()
+        merged[mask_key] = mask.copy()
+    return merged

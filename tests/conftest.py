@@ -1,0 +1,63 @@
+"""Fails any test that leaves a process, a descriptor or a /dev/shm entry behind."""
+
+import contextlib
+import gc
+import os
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# multiprocessing starts these on first use, and keeps them until exit.
+_LASTING = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+_OURS = ("shmvec", "/dev/shm", "anon_inode:[eventfd]")
+
+
+def _children():
+    found = set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if not any(name in " ".join(child.cmdline()) for name in _LASTING):
+                found.add(f"process {child.pid}")
+    return found
+
+
+def descriptors():
+    """What each open descriptor of this process refers to."""
+    found = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    return found
+
+
+def _holdings():
+    shared = {f"descriptor {fd} {to}" for fd, to in descriptors().items() if any(x in to for x in _OURS)}
+    return _children() | shared | {str(path) for path in Path("/dev/shm").glob("*shmvec*")}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "keeps_processes: a fixture of wider scope owns what the test starts")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(request):
+    before = _holdings()
+    yield
+    if request.node.get_closest_marker("keeps_processes"):
+        return
+    deadline = time.monotonic() + 2
+    while (left := _holdings() - before) and time.monotonic() < deadline:
+        gc.collect()
+    if left and not request.session.testsfailed:  # A failed test's traceback holds its arrays.
+        pytest.fail(f"left behind: {sorted(left)}")
