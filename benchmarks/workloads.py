@@ -54,11 +54,11 @@ class Workload:
         return [self.make] * self.num_envs
 
 
-def make_pong() -> gym.Env:
+def make_pong(**options) -> gym.Env:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return gym.make("ALE/Pong-v5")
+    return gym.make("ALE/Pong-v5", **options)
 
 
 WORKLOADS = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 import os
 import sys
 from collections.abc import Callable
@@ -60,7 +61,7 @@ def _resolve(name: str) -> Callable[[], Any]:
         raise ShmvecError(f"{module_name!r} is no module name; write my_package.envs:make_env, not a path")
     module = _import(module_name, "install it, or run from the folder that holds it")
     try:
-        factory: Callable[[], Any] = functools.reduce(getattr, target.split("."), module)  # type: ignore[arg-type]
+        factory: Callable[[], Any] = operator.attrgetter(target)(module)
     except AttributeError:
         return _registered(target, f"module {module_name!r} has no {target!r}, and that is an ")
     if not callable(factory):

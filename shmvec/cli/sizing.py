@@ -1,0 +1,72 @@
+"""What one env costs, and so how many a measurement can afford."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from shmvec.cli.contenders import EnvFn
+from shmvec.cli.host import Host, HostError
+
+# The pages that a forked Python worker soon has to itself, with room for a parent that has loaded torch.
+FORK_BYTES = 20 << 20
+
+
+@dataclass(frozen=True)
+class EnvCost:
+    process_bytes: int  #: Of a process that has loaded the env's libraries.
+    env_bytes: int  #: Of each further env.
+    start_seconds: float  #: To build and reset each further env.
+    step_seconds: float
+
+    def memory(self, envs: int, processes: int = 1, forks: int = 0) -> int:
+        """About the bytes that `envs` envs need, in so many fresh and so many forked processes."""
+        return envs * self.env_bytes + processes * self.process_bytes + forks * FORK_BYTES
+
+
+def probe(fn: EnvFn) -> EnvCost:
+    """Try the env in a process of its own. If it is broken, this is where the user hears of it."""
+    with Host(timeout=None, quiet=False) as host:
+        try:
+            cost: EnvCost = host.answer(host.ask(_probe, fn))
+        except HostError as error:
+            if not host.alive:
+                raise HostError(f"the env crashed while being built or stepped: {error}") from None
+            raise
+    return cost
+
+
+def _probe(fn: EnvFn) -> EnvCost:
+    memory = psutil.Process().memory_info
+    with contextlib.ExitStack() as stack:
+
+        def start() -> Any:
+            env = stack.enter_context(contextlib.closing(fn()))
+            env.reset()
+            return env
+
+        start()  # The first one pays for the imports.
+        process_bytes, began = memory().rss, time.perf_counter()
+        env = start()
+        start_seconds = time.perf_counter() - began
+        steps, stepping, deadline = 0, 0.0, time.perf_counter() + 0.1
+        while not steps or time.perf_counter() < deadline:
+            action, began = env.action_space.sample(), time.perf_counter()
+            observation, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+            steps, stepping = steps + 1, stepping + time.perf_counter() - began
+        # A simulator may be a process of the env's own; and a vector env holds several of each observation.
+        helpers = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+        env_bytes = max(memory().rss - process_bytes, 0) + helpers // 2 + 8 * _size_of(observation)
+    return EnvCost(process_bytes, env_bytes, start_seconds, stepping / steps)
+
+
+def _size_of(value: object) -> int:
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    return sum(map(_size_of, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 8)

@@ -1,0 +1,82 @@
+import json
+import socket
+
+import pytest
+
+from benchmarks import compare, compare_view, entrants, result_file
+from benchmarks.cases import all_cases
+from benchmarks.install_peers import ROOT
+from shmvec.errors import ShmvecError
+
+QUICK = ["--rounds", "1", "--slice", "0.01"]
+
+
+def test_pieces_merge_and_a_missing_peer_is_shown(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(entrants.LIBRARIES, "tianshou", ("no-such-package", None))
+    compare.main(["count-4", "--out", str(tmp_path), "--peers", "gymnasium", "tianshou", *QUICK])
+    first = result_file.load(tmp_path / "results.json")["cases"]["count-4"]
+    compare.main(["count-4", "null", "--resume", "--out", str(tmp_path), "--peers", "shmvec", *QUICK])
+
+    text = (tmp_path / "results.json").read_text()
+    cases = json.loads(text)["cases"]
+    assert list(cases) == ["null", "count-4"] and cases["count-4"] == first
+    assert first["absent"] == {"Tianshou": "missing"}
+    tuned = first["contenders"]["Gymnasium AsyncVectorEnv"]
+    assert len(tuned["tried"]) == 2 and tuned["setting"] == max(tuned["tried"], key=tuned["tried"].get)
+    assert cases["null"]["contenders"]["shmvec Pool, first-ready"]["first_ready"]
+    assert str(ROOT) not in text and f'"{socket.gethostname()}"' not in text
+    assert ["Tianshou", "missing"] in [
+        line.replace("|", "").split() for line in capsys.readouterr().out.split("\n")
+    ]
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["count.png", "workloads.png"]
+
+
+def test_results_from_elsewhere_are_not_mixed_in(tmp_path):
+    path = tmp_path / "results.json"
+    result_file.save(path, result_file.open_for(path, {"cores": 2}, {"a": "1"}))
+    assert result_file.open_for(path, {"cores": 2}, {"a": "1", "b": "1"})["versions"] == {"a": "1", "b": "1"}
+    with pytest.raises(ShmvecError, match="measured with cores 2, not 64"):
+        result_file.open_for(path, {"cores": 64}, {"a": "1"})
+    with pytest.raises(ShmvecError, match="measured with a 1, not 2"):
+        result_file.open_for(path, {"cores": 2}, {"a": "2"})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("{", "is not JSON"),
+        ("[]", "is not a comparison"),
+        ('{"format": "shmvec-comparison", "version": 2}', "format version 2, and this code reads 1"),
+        ('{"format": "shmvec-comparison", "version": 1}', "is damaged"),
+    ],
+)
+def test_a_bad_result_file_is_refused_and_kept(tmp_path, text, expected):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(SystemExit, match=expected):
+        compare.main(["--out", str(tmp_path)])
+    assert (tmp_path / "results.json").read_text() == text
+
+
+def test_failures_are_stored_without_paths():
+    assert result_file.scrub("ALE/Pong-v5: no '/home/me/x/lib.so'") == "ALE/Pong-v5: no 'lib.so'"
+
+
+def test_losses_compare_like_with_like():
+    def row(speed, first_ready=False):
+        return {"shmvec_ratio": {"median": 1 / speed}, "setting": "", "first_ready": first_ready}
+
+    rows = {"shmvec": row(1), "shmvec Pool": row(4, True), "a": row(2), "b": row(2, True), "c": row(8, True)}
+    rows["free ceiling"] = {"shmvec_ratio": {"median": 0.1}}
+    assert compare_view.losses({"contenders": rows}) == [("a", "shmvec", 2), ("c", "shmvec Pool", 2)]
+
+
+@pytest.mark.parametrize("cores", [1, 2, 6, 64])
+def test_settings_follow_the_machine(cores):
+    for case in all_cases(cores).values():
+        count = case.workload.num_envs
+        assert case.group == "count" or count >= 4 * cores
+        field = list(entrants.entrants(case, cores))
+        assert len({entrant.name for entrant in field}) == len(field)
+        for setting in (s for entrant in field if entrant.library == "pufferlib" for s in entrant.settings):
+            per_worker, rest = divmod(count, setting["num_workers"])
+            assert rest == setting["batch_size"] % per_worker == count % setting["batch_size"] == 0

@@ -1,0 +1,102 @@
+import contextlib
+import os
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from shmvec.cli import contenders, measure
+from shmvec.cli.ceiling import ceilings
+from shmvec.cli.host import Host, HostError, interleave_survivors
+from shmvec.cli.measure import Results, Slice, Spread, figure, interleave, repeat
+from tests.cli.bench_envs import Sleeper, Tally
+
+
+def test_turns_alternate_and_the_warm_up_is_dropped(monkeypatch):
+    monkeypatch.setattr(measure, "PAUSE_SECONDS", 0)
+    calls = []
+
+    def turn(name, seconds):
+        calls.append(name)
+        return Slice(len(calls), seconds)
+
+    results = interleave({name: partial(turn, name) for name in "ab"}, rounds=3, seconds=1)
+    assert "".join(calls) == "ab" + "ab" + "ba" + "ab"
+    assert [turn.steps for turn in results.slices["a"]] == [3, 6, 7]
+
+
+def test_a_ratio_is_taken_within_each_round():
+    results = Results({"a": [Slice(n, 1) for n in (20, 30, 200)], "b": [Slice(n, 1) for n in (10, 30, 100)]})
+    assert results.ratio("a", "b") == Spread(2, 1.5, 2)  # The medians' ratio would be 1.
+
+
+def test_latency_and_cpu_cover_all_turns():
+    results = Results({"a": [Slice(1, 1, 2, range(50)), Slice(1, 3, 4, range(50, 100))], "b": [Slice(1, 1)]})
+    assert (results.latency("a", 0.5), results.latency("a", 0.99), results.cores("a")) == (50, 99, 1.5)
+    assert results.latency("b", 0.5) is None
+
+
+def test_repeat_counts_the_timed_calls_only():
+    calls = []
+    turn = repeat(lambda: calls.append(0), 16, warmup=3)(0.002)
+    assert turn.steps == 16 * (len(calls) - 3) == 16 * len(turn.latencies)
+    assert turn.seconds == pytest.approx(sum(turn.latencies)) and turn.seconds >= 0.002
+
+
+def test_figures():
+    assert [figure(x) for x in (0.9123, 1.5, 12.34, 45678.9)] == ["0.912", "1.50", "12.3", "45,679"]
+
+
+def test_a_contender_that_raises_dies_or_hangs_loses_only_its_row():
+    def holding(contender):
+        return partial(contextlib.nullcontext, contender)
+
+    with Host() as shared, Host() as dying, Host() as hanging:
+        entries = {
+            "fine": shared.open(holding(partial(Slice, 7))),
+            "unbuilt": shared.open(partial(int, "x")),
+            "dies": dying.open(holding(lambda _: os._exit(3))),
+            "hangs": hanging.open(holding(lambda _: time.sleep(60))),
+        }
+        entries["hangs"].wait()
+        hanging.timeout = 0.1
+        results, failures = interleave_survivors(entries, ["fine"], rounds=2, seconds=1)
+        assert results.slices == {"fine": [Slice(7, 1)] * 2}
+        assert failures["unbuilt"].startswith("ValueError: invalid literal")
+        assert failures["dies"] == "its process died (exit status 3)"
+        assert failures["hangs"].startswith("no answer within")
+        assert not psutil.pid_exists(hanging.pid)
+        with pytest.raises(HostError, match="invalid literal"):
+            interleave_survivors(entries, ["unbuilt"])
+
+
+def test_the_ceilings_count_exactly_the_work_done(tmp_path):
+    paths = [tmp_path / str(n) for n in range(3)]
+    with ceilings([partial(Tally, path) for path in paths]) as bounds:
+        counted = sum(bounds["lockstep_ceiling"](0.01).steps for _ in range(3))
+    logs = {path.read_text() for path in paths}
+    assert len(logs) == 1  # An uneven split, yet no process got ahead.
+    log = logs.pop()
+    assert log == ("rss" * len(log))[: len(log)]
+    timed_rounds = len(log) - 3  # Each turn starts with an untimed one.
+    assert counted == 3 * timed_rounds
+
+
+def test_an_env_that_raises_does_not_leave_the_barrier_spinning():
+    with ceilings([Sleeper, partial(Sleeper, -1)]) as bounds, pytest.raises(HostError, match="sleep length"):
+        bounds["lockstep_ceiling"](0.01)
+
+
+def test_time_split_sees_a_slow_worker():
+    with contenders.shm_vector_env([Sleeper, partial(Sleeper, 0.1)], num_workers=2) as contender:
+        split = contender.time_split(0.3)
+    assert sum(split.values()) == pytest.approx(1)
+    assert split["waiting"] == pytest.approx(split["env"], rel=0.3)  # One works, and one waits as long.
+
+
+def test_first_ready_turns_do_not_count_steps_made_between_them():
+    with contenders.first_ready_pool([partial(Sleeper, 0.02)] * 4, 2, num_workers=1) as contender:
+        contender(0)
+        time.sleep(0.1)  # All four finish meanwhile; counted, they would come at thousands a second.
+        assert contender(0).rate < 500
