@@ -1,0 +1,141 @@
+"""Where code keeps data: the closures, defaults, globals and class attributes that it can reach."""
+
+import contextlib
+import dis
+import enum
+import functools
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+CODE = FunctionType, type, ModuleType
+UNSET = object()
+
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    Path(__file__).parent.parent,
+)
+
+
+class Variable(NamedTuple):
+    """A place that code reads. `owner` is a function, a class or a module."""
+
+    owner: Any
+    kind: str  #: "attribute", "global" or "cell".
+    name: str
+
+    def get(self) -> Any:
+        if self.kind == "global":
+            return self.owner.__globals__.get(self.name, UNSET)
+        if self.kind == "cell":
+            with contextlib.suppress(ValueError):
+                return self._cell().cell_contents
+            return UNSET
+        if self.name in ("__defaults__", "__kwdefaults__"):
+            return getattr(self.owner, self.name)
+        return vars(self.owner).get(self.name, UNSET)
+
+    def set(self, value: Any) -> None:
+        if self.kind == "cell":
+            if value is UNSET:
+                del self._cell().cell_contents
+            else:
+                self._cell().cell_contents = value
+        elif self.kind == "global":
+            if value is UNSET:
+                self.owner.__globals__.pop(self.name, None)
+            else:
+                self.owner.__globals__[self.name] = value
+        elif value is not UNSET:
+            setattr(self.owner, self.name, value)
+        elif self.name in vars(self.owner):
+            delattr(self.owner, self.name)
+
+    def _cell(self) -> Any:
+        return self.owner.__closure__[self.owner.__code__.co_freevars.index(self.name)]
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module is installed code, as opposed to the user's own."""
+    if module_name == "__main__" or (module := sys.modules.get(module_name or "")) is None:
+        return False
+    return _is_library_file(module.__name__, vars(module).get("__file__"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library_file(name: str, file: str | None) -> bool:
+    if file is None:
+        return name.partition(".")[0] in (*sys.stdlib_module_names, "torch")
+    return any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+
+
+def variables(code: Any) -> Iterator[tuple[Variable, Any]]:
+    """The variables of a function or a class, with their values. Those of a class include its methods'."""
+    for variable in _of_class(code) if isinstance(code, type) else _of_function(code):
+        if (value := variable.get()) is not UNSET and type(value) is not object:  # A sentinel has no copy.
+            yield variable, value
+
+
+def _of_class(cls: type) -> Iterator[Variable]:
+    for base in cls.__mro__:
+        if is_library(base.__module__) or issubclass(base, enum.Enum):
+            continue
+        for name, value in list(vars(base).items()):
+            if hasattr(type(value), "__get__"):
+                for part in value, *(getattr(value, each, None) for each in ("__func__", "fget", "func")):
+                    yield from _of_function(part)
+            elif not name.startswith(("__", "_abc_")):
+                yield Variable(base, "attribute", name)
+
+
+def _of_function(function: Any) -> Iterator[Variable]:
+    if not isinstance(function, FunctionType):
+        return
+    code, home = function.__code__, function.__globals__.get("__name__")
+    library = is_library(home)
+    if not library or "<locals>" in code.co_qualname:
+        yield from (Variable(function, "cell", name) for name in code.co_freevars if name != "__class__")
+    if library or code.co_filename == "<string>":  # The latter is generated, as by `dataclass`.
+        return
+    for name in "__defaults__", "__kwdefaults__", *vars(function):
+        if getattr(function, name) is not None and name not in ("__wrapped__", "__isabstractmethod__"):
+            yield Variable(function, "attribute", name)
+    global_names, all_names = _names(code)
+    module = sys.modules.get(home or "")
+    imported = home != "__main__" and module is not None and vars(module) is function.__globals__
+    own = [
+        Variable(module, "attribute", name) if imported else Variable(function, "global", name)
+        for name in global_names
+    ]
+    yield from own
+    # `model.net`, where `model` is another of the user's modules.
+    cells = [Variable(function, "cell", name) for name in code.co_freevars]
+    modules = [each.get() for each in (*own, *cells)] + [sys.modules.get(name) for name in all_names]
+    seen = set()
+    for other in modules:
+        if isinstance(other, ModuleType) and other not in seen and not is_library(other.__name__):
+            seen.add(other)
+            found = [Variable(other, "attribute", name) for name in all_names if not name.startswith("__")]
+            modules += [each.get() for each in found]
+            yield from found
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The globals that code reads, and every name in it, nested code included."""
+    read = [op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    every = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = _names(constant)
+            read += inner[0]
+            every += inner[1]
+    return tuple(name for name in dict.fromkeys(read) if not name.startswith("__")), tuple(
+        dict.fromkeys(every)
+    )

@@ -1,0 +1,165 @@
+"""Runs code in the engine's workers: on a chosen one, or on whichever is idle.
+
+The code is a function of the worker's `Session`. It keeps what must last in `session.state`, and
+reaches its envs by `session.block.apply`. A result over 32 KiB comes back through shared memory.
+A worker that dies or hangs is replaced while `max_restarts` allows, and its task runs again.
+"""
+
+import contextlib
+import os
+import select
+import struct
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from itertools import islice
+from time import monotonic
+from typing import Any
+
+from shmvec.engine.engine import Engine
+from shmvec.engine.link import Job
+from shmvec.engine.session import Session
+from shmvec.ipc.channel import wait_readable
+from shmvec.ipc.descriptors import Descriptor, explain_shortage
+
+_TICKET = struct.Struct("q")
+_SHIFT_SECONDS = 0.1  # After this a worker hands in its results, so that they never pile up in it.
+_LOOK_SECONDS = 0.02  # How often a long task asks whether its result is still wanted.
+
+
+def start_task(
+    engine: Engine,
+    worker: int,
+    function: Callable[..., Any],
+    *args: Any,
+    descriptors: Sequence[Descriptor] = (),
+    key: Hashable = None,
+) -> Job:
+    """Queue `function(session, *args)` on one worker, behind whatever that has yet to do.
+
+    With a `key`, replacements of the worker run it too, until another task succeeds with that key.
+    """
+    job = engine.client.call_job(
+        worker, function, *args, descriptors=descriptors, keys=() if key is None else (key,)
+    )
+    job.retry = True
+    engine.client.submit([job])
+    return job
+
+
+def finish_tasks(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
+    """Wait for all of `jobs`, and return their results in order. Raises what they raised."""
+    engine.client.wait(jobs)
+    return engine.client.results(jobs)
+
+
+def first_done(engine: Engine, jobs: Sequence[Job]) -> list[Job]:
+    """Wait until one of `jobs` is done, and return all that are."""
+    engine.client.wait_any(lambda: any(job.done for job in jobs))
+    return [job for job in jobs if job.done]
+
+
+def map_tasks(
+    engine: Engine,
+    function: Callable[..., Any],
+    count: int,
+    *args: Any,
+    descriptors: Sequence[Descriptor] = (),
+) -> list[Any]:
+    """`[function(session, index, *args) for index in range(count)]`, each on whichever worker is idle.
+
+    Workers draw the indices from a pipe, so none waits for the caller or behind a slow task, and one
+    that dies holds no lock. An error or an interrupt closes the pipe, which calls off what is left.
+    """
+    results: dict[int, Any] = {}
+    waiting, jobs = deque(range(count)), list[Job]()
+    ahead = 2 if engine.options.caller_steps else 1  # A caller inside a task can hand out no jobs.
+    with explain_shortage():
+        tickets, inlet = map(Descriptor, os.pipe())
+    with contextlib.closing(tickets), contextlib.closing(inlet):
+        os.set_blocking(tickets.fileno(), False)
+        os.set_blocking(inlet.fileno(), False)
+        done: list[Job] = []
+        while len(results) < count:
+            _pour(waiting, inlet)
+            if wait_readable([tickets], 0):
+                busy = [job.worker for job in jobs]
+                for worker in range(len(engine.splits)):
+                    for _ in range(ahead - busy.count(worker)):
+                        # Its own copy: after an interrupt, the job may yet be sent when ours is closed.
+                        own = [*descriptors, Descriptor(os.dup(tickets.fileno()))]
+                        jobs.append(start_task(engine, worker, _work_shift, function, args, descriptors=own))
+            if done:  # Only now, so that their workers are busy again meanwhile.
+                for shift in engine.client.results(done):
+                    results.update(shift)
+                done = []
+            elif jobs:
+                done = first_done(engine, jobs)
+                jobs = [job for job in jobs if not job.done]
+            else:  # These went down with a worker.
+                waiting.extend(index for index in range(count) if index not in results)
+    return [results[index] for index in range(count)]
+
+
+def heartbeat(session: Session) -> Callable[[], None]:
+    """A function for a task to call after each env step. It counts the step, keeps `step_timeout` at
+    bay, and ends a task of `map_tasks` that has been called off."""
+    shift: _Shift | None = session.state.get(_Shift)
+
+    def beat() -> None:
+        session.beat(1)
+        if shift is not None and monotonic() > shift.next_look:
+            shift.look()
+
+    return beat
+
+
+def _pour(waiting: deque[int], inlet: Descriptor) -> None:
+    with contextlib.suppress(BlockingIOError):
+        while some := list(islice(waiting, select.PIPE_BUF // _TICKET.size)):  # Written whole or not at all.
+            os.write(inlet.fileno(), b"".join(map(_TICKET.pack, some)))
+            for _ in some:
+                waiting.popleft()
+
+
+class _CalledOff(BaseException):
+    """Not an Exception, so that a task's own handlers let it pass."""
+
+
+class _Shift:
+    """A worker's end of the pipe."""
+
+    def __init__(self, tickets: Descriptor) -> None:
+        self._tickets = tickets
+        self._hang_up = select.poll()
+        self._hang_up.register(tickets, select.POLLHUP)
+        self.next_look = 0.0
+
+    def look(self) -> None:
+        if self._hang_up.poll(0):
+            raise _CalledOff
+        self.next_look = monotonic() + _LOOK_SECONDS
+
+    def draw(self) -> int | None:
+        self.look()
+        try:
+            ticket = os.read(self._tickets.fileno(), _TICKET.size)
+        except BlockingIOError:
+            return None
+        return _TICKET.unpack(ticket)[0] if ticket else None
+
+
+def _work_shift(session: Session, function: Callable[..., Any], args: Sequence[Any]) -> dict[int, Any]:
+    results = {}
+    end = monotonic() + _SHIFT_SECONDS
+    session.state[_Shift] = shift = _Shift(session.descriptors[-1])
+    try:
+        while (index := shift.draw()) is not None:
+            session.beat()
+            results[index] = function(session, index, *args)
+            if monotonic() > end:
+                break
+    except _CalledOff:
+        results.clear()
+    finally:
+        del session.state[_Shift]
+    return results
