@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from shmvec.errors import WorkerDiedError as WorkerDiedError
     from shmvec.fronts.make import make_vec as make_vec
     from shmvec.fronts.vector import ShmVectorEnv as ShmVectorEnv
+    from shmvec.jit.gae import gae as gae
 
 __version__ = "0.1.0"
 
@@ -27,6 +28,7 @@ _HOMES = {
     "ShmvecError": "errors",
     "UsageError": "errors",
     "WorkerDiedError": "errors",
+    "gae": "jit.gae",
     "make_vec": "fronts.make",
 }
 
