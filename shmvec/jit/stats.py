@@ -96,7 +96,7 @@ def _pool(
 
 @cached_kernel
 def _add(rows: Array, count: int, mean: Array, squares: Array) -> bool:
-    """Two passes, since a sum of raw squares cancels when the mean is large. Returns whether all is finite."""
+    """Returns whether all is finite. Two passes, as a sum of raw squares cancels when the mean is large."""
     samples, size = rows.shape
     batch_mean, batch_squares = np.zeros(size), np.zeros(size)
     for row in range(samples):

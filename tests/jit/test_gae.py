@@ -70,7 +70,7 @@ def test_takes_strided_tensors_that_need_gradients_and_changes_none():
 
 @pytest.mark.parametrize(
     ("position", "name"),
-    enumerate(["rewards", "values", "next_values", "terminated", "truncated", "final_values"]),
+    list(enumerate(["rewards", "values", "next_values", "terminated", "truncated", "final_values"])),
 )
 def test_a_wrong_shape_is_named_and_never_broadcast(position, name):
     arrays = random_steps()
