@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv, utils
 from gymnasium.vector.async_vector_env import AsyncState
-from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from shmvec.engine.engine import Engine
 from shmvec.engine.options import check_integer, check_seconds
@@ -17,53 +16,103 @@ from shmvec.engine.owner import EngineOwner
 from shmvec.engine.results import Result
 from shmvec.engine.supervisor import CLOSE_SECONDS
 from shmvec.envs import access
+from shmvec.envs.spaces import same_space
+from shmvec.errors import ShmvecError
+from shmvec.fronts.versions import LEGACY, AutoresetMode, read_infos, set_attribute
 from shmvec.layout.tree import Array
 
 _IDLE = AsyncState.DEFAULT
 
 
 class ShmVectorEnv(EngineOwner, VectorEnv):
-    """Takes AsyncVectorEnv's arguments, then shmvec's options. docs/migration.md lists the differences."""
+    """Takes AsyncVectorEnv's arguments, then shmvec's options. docs/migration.md lists the differences.
 
-    def __init__(
-        self,
-        env_fns: Sequence[Callable[[], Any]],
-        shared_memory: bool = True,
-        copy: bool = True,
-        context: str | None = None,
-        daemon: bool = True,
-        worker: None = None,
-        observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
-        autoreset_mode: Any = "NextStep",
-        max_concurrency: int | None = None,
-        **options: Any,
+    The arguments, the default autoreset mode and the layout of infos are those of the installed Gymnasium.
+    """
+
+    if TYPE_CHECKING or not LEGACY:
+
+        def __init__(
+            self,
+            env_fns: Sequence[Callable[[], Any]],
+            shared_memory: bool = True,
+            copy: bool = True,
+            context: str | None = None,
+            daemon: bool = True,
+            worker: None = None,
+            observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+            autoreset_mode: Any = "NextStep",
+            max_concurrency: int | None = None,
+            **options: Any,
+        ) -> None:
+            self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+            self.context, self.daemon, self.worker = context, daemon, worker
+            self._start(observation_mode, autoreset_mode, max_concurrency, options)
+
+        @property  # type: ignore[misc]
+        def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+            return self.get_attr("np_random")
+
+        @property
+        def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+            return self.get_attr("np_random_seed")
+
+    else:
+
+        def __init__(
+            self,
+            env_fns: Sequence[Callable[[], Any]],
+            observation_space: Space[Any] | None = None,
+            action_space: Space[Any] | None = None,
+            shared_memory: bool = True,
+            copy: bool = True,
+            context: str | None = None,
+            daemon: bool = True,
+            worker: None = None,
+            *,
+            observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+            autoreset_mode: Any = "SameStep",
+            max_concurrency: int | None = None,
+            **options: Any,
+        ) -> None:
+            self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+            self.context, self.daemon, self.worker = context, daemon, worker
+            self.is_vector_env, self.closed, self.viewer = True, False, None
+            self._start(observation_mode, autoreset_mode, max_concurrency, options)
+            for name, given in ("observation_space", observation_space), ("action_space", action_space):
+                if given is not None and not same_space(given, own := getattr(self, f"single_{name}")):
+                    self.close()
+                    raise ShmvecError(f"{name} is {given}, but the envs have {own}; leave the argument out")
+
+    def _start(
+        self, observation_mode: Any, autoreset_mode: Any, max_concurrency: int | None, options: dict[str, Any]
     ) -> None:
-        if worker is not None:
+        if self.worker is not None:
             raise ValueError("a custom `worker` speaks AsyncVectorEnv's pipe protocol; use a wrapper instead")
         if max_concurrency is not None:
             check_integer("max_concurrency", max_concurrency, 1)
         _check_observation_mode(observation_mode)
-        self.env_fns, self.shared_memory, self.copy, self.context = env_fns, shared_memory, copy, context
-        self.daemon, self.worker, self.max_concurrency = daemon, worker, max_concurrency
-        self.observation_mode = observation_mode
+        self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._engine = engine = Engine(
-            env_fns,
-            options if context is None else options | {"start_method": context},
+            self.env_fns,
+            options if self.context is None else options | {"start_method": self.context},
             autoreset_mode=self.autoreset_mode,
+            read_infos=read_infos,
             equal_spaces=["action_space"] + ["observation_space"] * (observation_mode == "same"),
             most_workers=max_concurrency,  # A worker is inside one env at a time.
         )
         self.num_envs = engine.num_envs
         self.single_observation_space, self.single_action_space, metadata, self.render_mode = engine.specs[0]
         self.metadata = metadata | {"autoreset_mode": self.autoreset_mode}
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.action_space = utils.batch_space(self.single_action_space, self.num_envs)
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "same":
-            self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+            self.observation_space = utils.batch_space(self.single_observation_space, self.num_envs)
         else:
-            self.observation_space = batch_differing_spaces([spec.observation_space for spec in engine.specs])
+            singles = [spec.observation_space for spec in engine.specs]
+            self.observation_space = utils.batch_differing_spaces(singles)
         self.observations: Any = None  #: The latest result.
         self._state = _IDLE
         self._pending: Any = None
@@ -84,7 +133,10 @@ class ShmVectorEnv(EngineOwner, VectorEnv):
         self._require_idle("reset_async")
         self._pending, self._state = self._start_reset(seed, options), AsyncState.WAITING_RESET
 
-    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset_wait(
+        self, timeout: float | None = None, seed: Any = None, options: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """The wrappers of Gymnasium 0.29 pass `seed` and `options` to both halves. Here they do nothing."""
         self.observations, *_, infos = self._engine.finish(*self._take(AsyncState.WAITING_RESET, timeout))
         return self.observations, infos
 
@@ -121,18 +173,10 @@ class ShmVectorEnv(EngineOwner, VectorEnv):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"set_attr got {len(values)} values for {self.num_envs} envs; pass one for each")
-        self._engine.apply(access.set_on_owner_or_outermost, [(name, value) for value in values], key=name)
+        self._engine.apply(set_attribute, [(name, value) for value in values], key=name)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
-
-    @property  # type: ignore[misc]
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
-        return self.get_attr("np_random")
-
-    @property
-    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self.get_attr("np_random_seed")
 
     @property
     def processes(self) -> list[Any]:
@@ -197,6 +241,11 @@ def _check_observation_mode(mode: Any) -> None:
             raise TypeError(f"observation_mode must pair the batched space with the single one, not {mode!r}")
     elif mode not in ("same", "different"):
         raise ValueError(f'observation_mode must be "same", "different" or a pair of spaces, not {mode!r}')
+    elif LEGACY and mode == "different":
+        raise ValueError(
+            'observation_mode="different" needs Gymnasium 1.0 or later; pass the pair '
+            "(batched space, single space) instead"
+        )
 
 
 def _checked_mask(mask: Any, num_envs: int) -> Array:
