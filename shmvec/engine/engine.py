@@ -9,7 +9,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from shmvec.engine import protocol as p
 from shmvec.engine.client import Client
@@ -36,12 +36,10 @@ Owner = TypeVar("Owner")
 Place = tuple[int, int]
 
 
-class Flight(NamedTuple):
-    """A step or reset that has been started."""
+#: A step or reset: its jobs, its envs and its slot.
+Flight = tuple[list[Job], Rows, int]
 
-    jobs: list[Job]
-    rows: Rows
-    slot: int
+_IN_USE = "another thread is using this pool; use it from one thread at a time"
 
 
 def exclusive(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
@@ -51,7 +49,7 @@ def exclusive(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenat
     def guarded(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         lock, client = self._gate
         if not lock.acquire(False):
-            raise UsageError("another thread is using this pool; use it from one thread at a time")
+            raise UsageError(_IN_USE)
         try:
             if client.refusal is not None:
                 raise UsageError(client.refusal)
@@ -114,13 +112,24 @@ class Engine:
         self.broadcast(Session.configure, *setup, descriptors=[self._board.arena.descriptor], key="board")
         self.add_ring(self.outbox.ring)
 
-    @exclusive
     def step(self, actions: Any, selection: Selection | None = None) -> Result:
-        return self._claim(self._launch(self._step_flight(actions, selection, None)))
+        """`start_step` and `finish` in one. This is the hot path, so `exclusive` is spelled out."""
+        lock, client = self._gate
+        if not lock.acquire(False):
+            raise UsageError(_IN_USE)
+        try:
+            if client.refusal is not None:
+                raise UsageError(client.refusal)
+            jobs, rows, slot = self._step_flight(actions, selection, None)
+            self._unclaimed = jobs
+            client.submit(jobs)
+            return self._claim(jobs, rows, slot)
+        finally:
+            lock.release()
 
     @exclusive
     def reset(self, seed: Any = None, options: Any = None, selection: Selection | None = None) -> Result:
-        return self._claim(self._launch(self._reset_flight(seed, options, selection, None, None)))
+        return self._claim(*self._launch(self._reset_flight(seed, options, selection, None, None)))
 
     @exclusive
     def start_step(self, actions: Any, selection: Selection | None = None) -> Flight:
@@ -134,16 +143,16 @@ class Engine:
 
     @exclusive
     def finish(self, flight: Flight, timeout: float = math.inf) -> Result:
-        return self._claim(flight, timeout)
+        return self._claim(*flight, timeout)
 
     def step_jobs(self, actions: Any, selection: Selection | None, into: Place) -> list[Job]:
         """Jobs for a caller that keeps several in flight. It submits them to `client`, waits, passes
         them to `absorb`, and sees to it that no env is in two at once."""
-        return self._step_flight(actions, selection, into).jobs
+        return self._step_flight(actions, selection, into)[0]
 
     def reset_jobs(self, seed: Any, options: Any, selection: Selection | None, into: Place) -> list[Job]:
         """As `step_jobs`."""
-        return self._reset_flight(seed, options, selection, into, None).jobs
+        return self._reset_flight(seed, options, selection, into, None)[0]
 
     def absorb(self, jobs: Iterable[Job]) -> None:
         """Take in what finished jobs sent by the control channel. Do so before reading their rows."""
@@ -248,12 +257,11 @@ class Engine:
             lock.release()
 
     def _launch(self, flight: Flight) -> Flight:
-        self._unclaimed = flight.jobs
-        self.client.submit(flight.jobs)
+        self._unclaimed = jobs = flight[0]
+        self.client.submit(jobs)
         return flight
 
-    def _claim(self, flight: Flight, timeout: float = math.inf) -> Result:
-        jobs, rows, slot = flight
+    def _claim(self, jobs: list[Job], rows: Rows, slot: int, timeout: float = math.inf) -> Result:
         self.client.wait(jobs, timeout)
         self._unclaimed = ()
         self.absorb(jobs)
@@ -269,13 +277,13 @@ class Engine:
 
     def _step_flight(self, actions: Any, selection: Selection | None, into: Place | None) -> Flight:
         rows, (ring, slot) = self._prepare(selection, into)
-        env_ids, shares = selection or self.selector.everything
-        action_format, odd = self._board.actions.write(actions, rows, len(env_ids))
+        count = self.num_envs if selection is None else len(selection.env_ids)
+        action_format, odd = self._board.actions.write(actions, rows, count)
         jobs = self._jobs(p.STEP | p.destination(ring, slot, action_format), selection)
         if odd:
-            for job, share in zip(jobs, shares, strict=True):
+            for job, share in zip(jobs, (selection or self.selector.everything).shares, strict=True):
                 self._attach(job, {index: _pick(column, share.positions) for index, column in odd.items()})
-        return Flight(jobs, rows, slot)
+        return jobs, rows, slot
 
     def _reset_flight(
         self, seed: Any, options: Any, selection: Selection | None, into: Place | None, mask: Array | None
@@ -291,7 +299,7 @@ class Engine:
                 chosen = None if mask is None else mask[positions].tolist()
                 self._attach(job, (_pick(seeds, positions), _pick(each, positions), chosen))
         self._seeds.note(seeds, env_ids)
-        return Flight(jobs, rows, slot)
+        return jobs, rows, slot
 
     def _jobs(self, order: int, selection: Selection | None) -> list[Job]:
         if selection is None:

@@ -9,7 +9,7 @@ import json
 import logging
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from shmvec.engine import faults
@@ -71,6 +71,7 @@ class Link:
         self._schemas, self._remembered = schemas, remembered
         self._mail_read = 0
         self._semaphores: list[Semaphore] = []
+        self._wake: Callable[[], None] = lambda: None
         self._token_missed = False
         self._last_sign: tuple[Any, float] = (None, 0.0)
 
@@ -81,8 +82,9 @@ class Link:
         try:
             for _ in range(2):
                 self._semaphores.append(Semaphore())
-            self._go, self._done = self._semaphores
-            channel.send(Message(p.NOTICE, json.dumps([self._go.name, self._done.name]).encode(), [bell]))
+            go, self._done = self._semaphores
+            self._wake = go.post
+            channel.send(Message(p.NOTICE, json.dumps([go.name, self._done.name]).encode(), [bell]))
             if not wait_readable([channel], _HELLO_SECONDS):
                 raise ChannelClosed
             channel.receive()
@@ -119,15 +121,27 @@ class Link:
         return [earlier + self.words[word] for earlier, word in zip(self.earlier, _COUNTERS, strict=True)]
 
     def add(self, job: Job) -> None:
-        jobs = self.jobs
-        if self._token_missed and not jobs:
-            # On a weakly ordered CPU, a token from an old job would be no fence for this one's data.
-            while self._done.take():
-                pass
-            self._token_missed = False
-        job.seq = (jobs[-1].seq if jobs else self.words[p.FINISHED]) + 1
-        jobs.append(job)
-        self.flush()
+        jobs, words = self.jobs, self.words
+        if jobs or job.request is not None or self._token_missed:
+            if self._token_missed and not jobs:
+                # On a weakly ordered CPU, a token from an old job would be no fence for this one's data.
+                while self._done.take():
+                    pass
+                self._token_missed = False
+            job.seq = (jobs[-1].seq if jobs else words[p.FINISHED]) + 1
+            jobs.append(job)
+            self.flush()
+        else:
+            job.seq = words[p.ISSUED] + 1
+            jobs.append(job)
+            self._issue(job)
+
+    def _issue(self, job: Job) -> None:
+        words, entry = self.words, p.QUEUE + 2 * (job.seq % p.DEPTH)
+        words[entry] = job.order
+        words[entry + 1] = job.ticket
+        words[p.ISSUED] = job.seq
+        self._wake()
 
     def flush(self) -> None:
         """Issue the jobs that the queue and the channel have room for."""
@@ -138,10 +152,7 @@ class Link:
             job = jobs[seq - jobs[0].seq]
             if job.request is not None and not self._send(Message(seq, *job.request)):
                 return
-            entry = p.QUEUE + 2 * (seq % p.DEPTH)
-            words[entry], words[entry + 1] = job.order, job.ticket
-            words[p.ISSUED] = seq
-            self._wake()
+            self._issue(job)
 
     def has_finished_job(self) -> bool:
         return bool(self.jobs) and self.words[p.FINISHED] >= self.jobs[0].seq
@@ -210,9 +221,6 @@ class Link:
         """The row of the env that the worker is inside, if it is in a job."""
         return self.words[p.RUNNING] if self.words[p.STARTED] > self.words[p.FINISHED] else None
 
-    def _wake(self) -> None:
-        self._go.post()
-
     def _send(self, message: Message) -> bool:
         try:
             return self.channel.send(message, block=False)
@@ -248,6 +256,3 @@ class InlineLink(Link):
 
     def silence(self) -> float:
         return 0.0
-
-    def _wake(self) -> None:
-        pass

@@ -1,5 +1,6 @@
 """Reads finished rows out of the ring and the board, as arrays that are the caller's own."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,12 +9,12 @@ import numpy as np
 from shmvec.envs.block import SAME_STEP
 from shmvec.layout.board import TABLES, Board
 from shmvec.layout.infos import mask_of, merge_infos, object_column
+from shmvec.layout.records import ALL as ALL
 from shmvec.layout.records import RecordReader, Rows
 from shmvec.layout.ring import Lease, Ring
 from shmvec.layout.schema import Schema
 from shmvec.layout.tree import Array, Tree
 
-ALL = slice(None)
 SCRATCH = 0  #: The slot that is never leased. What is written there is handed out by copy.
 
 _LEASED_SLOTS = 4
@@ -50,11 +51,11 @@ class Tables:
             RecordReader(*board.table(name, ALL), schemas) for name in TABLES
         )
         self.narrow = board.narrow
-        self._same_step = autoreset_mode == SAME_STEP
+        self.same_step = autoreset_mode == SAME_STEP
         self._env_ids = np.arange(len(board.job))
 
     def finals(self, rows: Rows, terminated: Array, truncated: Array) -> Finals | None:
-        if not (self._same_step and (np.count_nonzero(terminated) or np.count_nonzero(truncated))):
+        if not (self.same_step and (1 in terminated.tobytes() or 1 in truncated.tobytes())):
             return None
         positions = (terminated | truncated).nonzero()[0]
         envs = self._env_ids[rows][positions]
@@ -68,7 +69,7 @@ InfoStyle = Callable[[Tables, Rows, Array, Array], Any]
 def merged_infos(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> dict[Any, Any]:
     """Gymnasium's layout since its version 1.1."""
     infos = tables.info.merged(rows)
-    if finals := tables.finals(rows, terminated, truncated):
+    if tables.same_step and (finals := tables.finals(rows, terminated, truncated)):
         count, mask = len(terminated), mask_of(finals.positions, len(terminated))
         infos["final_obs"] = object_column(dict(zip(finals.positions, finals.obs, strict=True)), count)
         infos["_final_obs"] = mask
@@ -91,11 +92,23 @@ class Outbox:
         self.ring = Ring(tree, num_envs, 1 + (_LEASED_SLOTS if large else 0))
         self._slots = [self.ring.slot(index) for index in range(self.ring.depth)]
         self._leases = {slot: Lease() for slot in range(1, self.ring.depth)}
-        self._lenders = {slot: {i: self.ring.lender(i, slot) for i in large} for slot in self._leases}
         #: The current value, for each env, of each leaf that has no fixed size.
         self.odd_obs: dict[int, Array] = {
             index: np.empty(num_envs, object) for index, leaf in enumerate(tree.leaves) if leaf.dtype is None
         }
+        #: For each slot and leaf, what makes the array that the caller gets.
+        self._makers = [
+            [self._maker(slot, index, index in large) for index in range(len(tree.leaves))]
+            for slot in range(self.ring.depth)
+        ]
+
+    def _maker(self, slot: int, index: int, large: bool) -> Callable[[], Any]:
+        if index in self.odd_obs:
+            return functools.partial(tuple, self.odd_obs[index])
+        if slot == SCRATCH or not large:
+            return self._slots[slot].obs[index].copy  # type: ignore[no-any-return]
+        lend, make = self._leases[slot].lend, self.ring.lender(index, slot)
+        return lambda: lend(make())
 
     def free_slot(self) -> int:
         """The first slot that the caller cannot reach. Being first, it is the likeliest to be in cache."""
@@ -117,20 +130,15 @@ class Outbox:
     def read(self, slot: int, rows: Rows) -> Result:
         """The results of these envs. Any slot but the scratch slot is read whole, and thereby leased."""
         leaves, rewards, terminated, truncated = self._slots[slot]
-        if rows is not ALL:
-            obs = [None if leaf is None else leaf[rows] for leaf in leaves]
-            rewards, terminated, truncated = rewards[rows], terminated[rows], truncated[rows]
-        else:
-            if slot == SCRATCH:
-                obs = [None if leaf is None else leaf.copy() for leaf in leaves]
-            else:
-                lend, lenders = self._leases[slot].lend, self._lenders[slot]
-                obs = [
-                    lend(lenders[i]()) if i in lenders else None if leaf is None else leaf.copy()
-                    for i, leaf in enumerate(leaves)
-                ]
+        tree = self._tree
+        if rows is ALL:
+            makers = self._makers[slot]
+            obs = makers[0]() if tree.is_leaf else tree.nest([make() for make in makers])
             rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
-        for index, column in self.odd_obs.items():
-            obs[index] = tuple(column[rows])
-        infos = self._read_infos(self.tables, rows, terminated, truncated)
-        return self._tree.nest(obs), rewards, terminated, truncated, infos
+        else:
+            odd = self.odd_obs
+            obs = tree.nest(
+                [tuple(odd[i][rows]) if i in odd else leaf[rows] for i, leaf in enumerate(leaves)]
+            )
+            rewards, terminated, truncated = rewards[rows], terminated[rows], truncated[rows]
+        return obs, rewards, terminated, truncated, self._read_infos(self.tables, rows, terminated, truncated)

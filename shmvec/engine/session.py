@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 from typing import Any
 
-import numpy as np
-
 from shmvec.engine import faults
 from shmvec.engine import protocol as p
 from shmvec.envs.block import Block, EnvsFailed, Frame, Sheet
@@ -39,7 +37,9 @@ class Session:
         self._mine = slice(envs.start, envs.stop)
         self._all_rows = range(len(envs))
         self._rings: dict[int, Ring] = {}
-        self._plans: dict[int, tuple[Frame, int]] = {}
+        self._frames: dict[tuple[int, int], Frame] = {}
+        self._plans: dict[int, tuple[Frame, Callable[[Any], list[Any]]]] = {}
+        self._odd: list[dict[int, Any]] = []
         self._sleep = _SleepMeter()
 
     def run_next(self) -> int:
@@ -50,10 +50,16 @@ class Session:
         order = words[entry]
         start = perf_counter_ns()
         try:
-            if order & p.CALL:
+            if order in self._plans:
+                frame, read_actions = self._plans[order]
+                self.block.step(self._all_rows, read_actions(None), frame)
+                words[p.STEPS] += len(self._all_rows)
+            elif order & p.CALL:
                 self._answer(seq)
             else:
                 self._fill(seq, order, words[entry + 1])
+            if any(self._odd) and not order & p.CALL:
+                self._send_odd(seq)
         except ChannelClosed:
             raise
         except BaseException as error:
@@ -74,28 +80,25 @@ class Session:
         return order
 
     def _fill(self, seq: int, order: int, ticket: int) -> None:
-        frame, action_format = self._plans.get(order) or self._plan(order)
+        """Any step or reset. For a plain step of all envs, it leaves a plan that skips this next time."""
+        ring, slot, action_format = p.parse_destination(order)
+        frame = self._frames.get((ring, slot))
+        if frame is None:
+            frame = self._frames[ring, slot] = Frame(self._rings[ring].slot(slot), self._mine, self._sheet)
         request = self._request(seq) if order & p.REQUEST else None
         rows: Sequence[int] = self._all_rows
-        where: Any = self._mine
+        envs: Any = self._mine
         if order & p.SOME:
-            chosen = np.flatnonzero(self._board.job[where] == ticket)
-            rows, where = chosen.tolist(), chosen + self.envs.start
-        if order & p.STEP:
-            self.block.step(rows, self._board.actions.read(action_format, where, len(rows), request), frame)
-            self._words[p.STEPS] += len(rows)
-        else:
+            chosen = (self._board.job[envs] == ticket).nonzero()[0]
+            rows, envs = chosen.tolist(), chosen + self.envs.start
+        if order & p.RESET:
             self._reset(rows, frame, *(request or ([None] * len(rows), [None] * len(rows), None)))
-        if any(self._odd):
-            self._send_odd(seq)
-
-    def _plan(self, order: int) -> tuple[Frame, int]:
-        ring, slot, action_format = p.parse_destination(order)
-        plan = self._plans[order] = (
-            Frame(self._rings[ring].slot(slot), self._mine, self._sheet),
-            action_format,
-        )
-        return plan
+            return
+        read_actions = self._board.actions.reader(action_format, envs)
+        if not order & (p.SOME | p.REQUEST):
+            self._plans[order] = frame, read_actions
+        self.block.step(rows, read_actions(request), frame)
+        self._words[p.STEPS] += len(rows)
 
     def _reset(self, rows: Sequence[int], frame: Frame, seeds: Any, options: Any, mask: Any) -> None:
         """With a mask, the envs that it leaves out give their current observations again."""
@@ -183,7 +186,7 @@ class Session:
         narrow = board.narrow[self._mine] if track_narrow else None
         running = self._words[p.RUNNING : p.RUNNING + 1]
         self._sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)
-        self._odd: list[dict[int, Any]] = [info.odd, final_info.odd, final_obs.odd, self._sheet.odd_obs]
+        self._odd = [info.odd, final_info.odd, final_obs.odd, self._sheet.odd_obs]
         self.block.attach(self._sheet)
 
     def add_ring(self, ring: int, depth: int) -> None:
@@ -191,6 +194,7 @@ class Session:
 
     def drop_ring(self, ring: int) -> None:
         self._rings.pop(ring, None)
+        self._frames.clear()
         self._plans.clear()
 
     def restore(self, seeds: Sequence[int]) -> None:

@@ -1,7 +1,8 @@
 """The stepping contract: a block holds some envs, and fills the arrays that it is handed."""
 
+import contextlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -30,7 +31,7 @@ class EnvSpec(NamedTuple):
 class EnvsFailed(Exception):
     """Envs of a block raised. `errors` maps their rows to the exceptions."""
 
-    def __init__(self, errors: dict[int, BaseException]) -> None:
+    def __init__(self, errors: Mapping[int, BaseException]) -> None:
         super().__init__(errors)
         self.errors = errors
 
@@ -62,7 +63,7 @@ class Frame:
         self._count = len(self.rewards)
         self._odd = sheet.odd_obs
         self._leaves = [
-            (index, leaf, column, column is not None and column[0].nbytes > _ROW_BY_ROW_BYTES)
+            (index, leaf, column, _small_bytes(column))
             for index, (leaf, column) in enumerate(zip(sheet.obs.leaves, self.obs, strict=True))
         ]
         self._scalars: Any = tuple(array.data for array in (self.rewards, self.terminated, self.truncated))
@@ -70,26 +71,27 @@ class Frame:
         self._pack_flags = struct.Struct(f"{self._count}?").pack_into
 
     def store_obs(self, rows: Sequence[int], observations: Sequence[Any]) -> None:
-        """Store single observations. `rows` ascend."""
-        for index, leaf, column, large in self._leaves:
+        """Store single observations."""
+        for index, leaf, column, memory in self._leaves:
+            values = _pick_all(leaf, rows, observations) if leaf.path else observations
+            if column is None:
+                self._odd.setdefault(index, {}).update(zip(rows, values, strict=True))
+                continue
+            dtype, shape = leaf.dtype, leaf.shape
             try:
-                values = observations
-                for key in leaf.path:
-                    values = [value[key] for value in values]
-                if column is None:
-                    self._odd.setdefault(index, {}).update(zip(rows, values, strict=True))
+                for value in values:
+                    if value.dtype is not dtype or value.shape != shape:
+                        break
+                else:  # Nothing needs converting, so these are plain copies.
+                    if memory is not None and len(rows) == self._count:
+                        memory[:] = b"".join(values)
+                    else:
+                        for row, value in zip(rows, values):  # noqa: B905
+                            column[row] = value
                     continue
-                if not large:
-                    batch = np.array(values)
-                    if batch.dtype == column.dtype and batch.shape[1:] == leaf.shape:
-                        column[... if len(rows) == self._count else rows] = batch
-                        continue
-                    if batch.dtype.kind == column.dtype.kind and batch.shape[1:] == leaf.shape:
-                        column[list(rows)] = leaf.cast(batch)
-                        continue
-            except (LookupError, TypeError, ValueError):
-                pass  # Going row by row finds the env at fault.
-            _store_rows(leaf, column, rows, observations)
+            except (AttributeError, TypeError):  # Not an array, or not a contiguous one.
+                pass
+            _convert(leaf, column, rows, values, together=memory is not None)
 
     def store_scalars(
         self, rows: Sequence[int], rewards: Sequence[Any], terminated: Sequence[Any], truncated: Sequence[Any]
@@ -119,20 +121,45 @@ def as_reward(value: Any) -> float:
     return float(array.item())
 
 
-def _store_rows(leaf: Leaf, column: Any, rows: Sequence[int], observations: Sequence[Any]) -> None:
-    errors: dict[int, BaseException] = {}
-    dtype, shape = leaf.dtype, leaf.shape
-    for row, value in zip(rows, observations, strict=True):
+def _small_bytes(column: Array | None) -> Any:
+    """The column as bytes, if its rows are small enough to be gathered before they are stored."""
+    small = column is not None and 0 < column[0].nbytes <= _ROW_BY_ROW_BYTES
+    return column.reshape(-1).view(np.uint8).data if column is not None and small else None
+
+
+def for_each_env(function: Callable[[Any], Any], rows: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    """Map `function` over the envs' values, blaming each env for which it raises."""
+    results, errors = [], {}
+    for row, value in zip(rows, values, strict=True):
         try:
-            if leaf.path:
-                value = leaf.pick(value)
-            if column is not None:
-                exact = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
-                column[row] = value if exact else leaf.conform(value)
+            results.append(function(value))
         except Exception as error:
             errors[row] = error
     if errors:
         raise EnvsFailed(errors)
+    return results
+
+
+def _pick_all(leaf: Leaf, rows: Sequence[int], observations: Sequence[Any]) -> Sequence[Any]:
+    values = observations
+    try:
+        for key in leaf.path:
+            values = [value[key] for value in values]
+    except (LookupError, TypeError):
+        return for_each_env(leaf.pick, rows, observations)
+    return values
+
+
+def _convert(leaf: Leaf, column: Array, rows: Sequence[int], values: Sequence[Any], together: bool) -> None:
+    if together:
+        with contextlib.suppress(TypeError, ValueError):  # Going env by env then finds who is at fault.
+            batch = np.array(values)
+            # Mixed integers can turn into floats on the way, and lose digits.
+            if batch.shape[1:] == leaf.shape and batch.dtype.kind == column.dtype.kind:
+                column[... if len(rows) == len(column) else list(rows)] = leaf.cast(batch)
+                return
+    for row, array in zip(rows, for_each_env(leaf.conform, rows, values), strict=True):
+        column[row] = array
 
 
 class Block(Protocol):

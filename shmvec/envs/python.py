@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.envs.block import NEXT_STEP, SAME_STEP, EnvsFailed, EnvSpec, Frame, Sheet, as_reward
+from shmvec.envs.block import NEXT_STEP, SAME_STEP, EnvsFailed, EnvSpec, Frame, Sheet, as_reward, for_each_env
 from shmvec.envs.dialects import adapt
 from shmvec.errors import MisfitError
 
@@ -40,6 +40,7 @@ class PythonBlock:
             self._close_each()
             raise EnvsFailed({len(self.specs): error}) from None
         self._latest: list[Any] = [None] * len(self.envs)
+        self._no_infos: tuple[Any, ...] = ({},) * len(self.envs)
 
     def attach(self, sheet: Sheet) -> None:
         self._sheet = sheet
@@ -58,9 +59,10 @@ class PythonBlock:
         self._store(rows, results, errors, out)
 
     def step(self, rows: Sequence[int], actions: list[Any], out: Frame) -> None:
-        steps, running = self._steps, self._sheet.running
+        steps, running, tree = self._steps, self._sheet.running, self._sheet.actions
         results, errors = [], {}
-        for row, action in zip(rows, self._sheet.actions.unstack(actions, len(rows))):  # noqa: B905
+        # Not strict: running an array's iterator to its end costs an exception.
+        for row, action in zip(rows, actions[0] if tree.is_leaf else tree.unstack(actions)):  # noqa: B905
             running[0] = row
             try:
                 _, _, terminated, truncated, _ = result = steps[row](action)
@@ -104,13 +106,13 @@ class PythonBlock:
         out.store_obs(rows, observations)
         out.store_scalars(rows, rewards, terminated, truncated)
         sheet = self._sheet
-        whole = len(rows) == len(self.envs)
-        if not _ONLY_DICTS.issuperset(map(type, infos)):
-            sheet.info.write_each(rows, _as_dicts(rows, infos))
-        elif whole and not any(infos):
-            sheet.info.ids.fill(0)
-        else:
+        whole = len(results) == len(self._no_infos)
+        if whole and infos == self._no_infos:
+            sheet.info.clear()
+        elif _ONLY_DICTS.issuperset(map(type, infos)):
             sheet.info.write_each(rows, infos)
+        else:
+            sheet.info.write_each(rows, for_each_env(_as_dict, rows, infos))
         if sheet.narrow is not None:
             sheet.narrow[... if whole else list(rows)] = [type(reward) is np.float32 for reward in rewards]
         if whole:
@@ -171,13 +173,3 @@ def _as_dict(info: Any) -> dict[Any, Any]:
     if info is not None and not isinstance(info, Mapping):
         raise MisfitError(f"the info must be a dict, but is a {type(info).__name__}")
     return dict(info or {})
-
-
-def _as_dicts(rows: Sequence[int], infos: Sequence[Any]) -> list[dict[Any, Any]]:
-    dicts = []
-    for row, info in zip(rows, infos, strict=True):
-        try:
-            dicts.append(_as_dict(info))
-        except TypeError as error:
-            raise EnvsFailed({row: error}) from None
-    return dicts

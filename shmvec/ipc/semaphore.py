@@ -22,7 +22,10 @@ _DEFERRED = tuple(int(number) for number in signal.valid_signals() - _FAULTS)
 
 def spin_until(words: memoryview, index: int, target: int) -> bool:
     """Yield the core until `words[index]` reaches `target`, briefly. Returns whether it did."""
+    if words[index] >= target:
+        return True
     deadline = perf_counter() + SPIN_SECONDS
+    sched_yield()
     while words[index] < target:
         if perf_counter() > deadline:
             return False

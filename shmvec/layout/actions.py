@@ -1,5 +1,6 @@
 """Actions in shared memory, in whatever dtype the caller used."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,11 +47,8 @@ class ActionTable:
         None in place of a column of no fixed size gives each env None, and sends nothing.
         """
         dtype, shape, format_id, view = self._usual
-        if (
-            type(actions) is np.ndarray
-            and actions.dtype is dtype
-            and actions.shape == shape == (count, *shape[1:])
-        ):
+        usual = type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == shape
+        if usual and shape[0] == count:
             view[rows] = actions
             return format_id, {}
         columns = [_checked(leaf, leaf.pick(actions), count) for leaf in self._tree.leaves]
@@ -69,15 +67,18 @@ class ActionTable:
                 odd[index] = column
         return format_id, odd
 
-    def read(self, format_id: int, rows: Rows, count: int, odd: dict[int, Any] | None) -> list[Any]:
-        """A column for each leaf. They are copies, so an env may keep or change its action."""
-        columns = []
-        for index, view in enumerate(self._views.get(format_id) or self._views_of(format_id)):
-            if view is not None:
-                columns.append(view[rows].copy())
-            else:
-                columns.append(odd[index] if odd and index in odd else [None] * count)
-        return columns
+    def reader(self, format_id: int, rows: Rows) -> Callable[[Any], list[Any]]:
+        """A function of a job's odd columns, which gives a column for each leaf.
+
+        An env may keep or change its action: rows are copied, as taking a scalar from a column is.
+        """
+        views = [None if view is None else view[rows] for view in self._views_of(format_id)]
+        if all(view is not None and view.ndim == 1 for view in views):
+            return lambda _: views
+        if all(view is not None for view in views):
+            return lambda _: [view.copy() for view in views]  # type: ignore[union-attr]
+        nones = [None] * len(self._arena["action", 0][rows])
+        return lambda odd: [(odd or {}).get(i, nones) if v is None else v.copy() for i, v in enumerate(views)]
 
     def _format_of(self, codes: tuple[int, ...]) -> int:
         if codes not in self._formats:

@@ -15,9 +15,11 @@ from shmvec.layout.infos import merge_infos
 from shmvec.layout.schema import ODD, Form, Schema, dissect, field_of
 from shmvec.layout.tree import Array
 
-#: All envs, or those of an integer array.
+#: `ALL`, or an integer array of envs.
 Rows = slice | Array
+ALL = slice(None)
 
+_EMPTY = object()
 _MOST_SCHEMAS = 1024  # An env whose keys never repeat must not grow a cache without bound.
 
 
@@ -40,6 +42,12 @@ class RecordWriter:
         self._schemas: dict[Form, Schema] = {}
         self._flat: dict[tuple[Any, ...], tuple[int, Callable[..., None]]] = {}
         self._rows: list[Any] = []
+        self._zeros = bytes(ids.nbytes)
+
+    def clear(self) -> None:
+        """Record empty dicts for all. Not writing what is there leaves the cache line with its readers."""
+        if self._id_words.tobytes() != self._zeros:
+            self.ids.fill(0)
 
     def write(self, row: int, value: Any) -> None:
         """Record `value` as it is now: the env may change it afterwards."""
@@ -101,17 +109,18 @@ class RecordReader:
         self.odd: dict[int, list[Any]] = {}  #: The odd leaves that last came for each env.
         self._ids, self._data, self._schemas = ids, data, schemas
         self._env_ids = np.arange(len(ids))
-        self._views: dict[int, Any] = {}
+        self._mask = np.ones(len(ids), bool)
+        self._views: dict[bytes, Any] = {bytes(8): _EMPTY, b"": _EMPTY}
 
     def values(self, rows: Rows) -> list[Any]:
         """The values of these envs, with the types that they were written with."""
-        ids = self._ids[rows]
-        if not np.count_nonzero(ids):
+        ids = self._ids if rows is ALL else self._ids[rows]
+        view = self._common_view(ids)
+        if view is _EMPTY:
             return [{} for _ in range(len(ids))]
         schemas, data, odd = self._schemas, self._data, self.odd
-        view = self._common_view(ids)
         if isinstance(view, np.ndarray) and view.ndim > 1:
-            return list(view[rows].copy())
+            return list(view.copy() if rows is ALL else view[rows])
         width = data.shape[1]
         return [
             schemas[schema].unpack(data, env * width, odd.get(env, [])) if schema else {}
@@ -120,25 +129,25 @@ class RecordReader:
 
     def merged(self, rows: Rows) -> dict[Any, Any]:
         """The dicts of these envs in Gymnasium's layout: an array and a mask for each key."""
-        ids = self._ids[rows]
-        if not np.count_nonzero(ids):
-            return {}
+        ids = self._ids if rows is ALL else self._ids[rows]
         view = self._common_view(ids)
-        if isinstance(view, list):
-            return _copy_columns(view, rows, np.ones(len(ids), bool))
+        if view is _EMPTY:
+            return {}
+        if type(view) is list:
+            return _copy_columns(view, rows, self._mask if rows is ALL else self._mask[: len(ids)])
         return merge_infos(dict(enumerate(self.values(rows))), len(ids))
 
     def _common_view(self, ids: Array) -> Any:
         """Views of the fields, if all rows have one schema and it is nothing but numbers."""
         raw = ids.tobytes()
-        if raw != raw[:8] * len(ids):
+        first = raw[:8]
+        if raw != first * len(ids):
             return None
-        schema = ids.item(0)
-        if schema not in self._views:
-            form = self._schemas[schema].form
+        if first not in self._views:
+            form = self._schemas[ids.item(0)].form
             numeric = form[0] == "array" or (form[0] == "dict" and _is_columns(form))
-            self._views[schema] = self._view(form, [0]) if numeric else None
-        return self._views[schema]
+            self._views[first] = self._view(form, [0]) if numeric else None
+        return self._views[first]
 
     def _view(self, form: Form, offset: list[int]) -> Any:
         if form[0] == "dict":
@@ -158,6 +167,9 @@ def _is_columns(form: Form) -> bool:
 def _copy_columns(views: list[Any], rows: Rows, mask: Array) -> dict[Any, Any]:
     merged = {}
     for key, mask_key, view in views:
-        merged[key] = _copy_columns(view, rows, mask) if type(view) is list else view[rows].copy()
+        if type(view) is list:
+            merged[key] = _copy_columns(view, rows, mask)
+        else:
+            merged[key] = view.copy() if rows is ALL else view[rows]
         merged[mask_key] = mask.copy()
     return merged

@@ -1,5 +1,6 @@
 """A space as a flat list of leaves, and the way between nested values and that list."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -88,11 +89,9 @@ class Tree:
         """The nested value that has `parts` as its leaves."""
         return parts[0] if self.is_leaf else _nest(self.shape, iter(parts))
 
-    def unstack(self, columns: Sequence[Any], count: int) -> Any:
-        """An iterable of `count` nested values, from one column for each leaf."""
-        if self.is_leaf:
-            return columns[0]
-        return [self.nest([column[row] for column in columns]) for row in range(count)]
+    def unstack(self, columns: Sequence[Any]) -> Iterator[Any]:
+        """Single nested values, from one column for each leaf. A tree with no leaves never runs out."""
+        return map(self.nest, zip(*columns, strict=True) if columns else itertools.repeat(()))
 
     def stack(self, values: Sequence[Any]) -> Any:
         """Single values as a batch in the space's dtypes; leaves of no fixed size become tuples."""
