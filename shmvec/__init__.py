@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shmvec.errors import UsageError as UsageError
     from shmvec.errors import WorkerDiedError as WorkerDiedError
     from shmvec.fronts.make import make_vec as make_vec
+    from shmvec.fronts.sb3 import ShmVecEnv as ShmVecEnv
     from shmvec.fronts.vector import ShmVectorEnv as ShmVectorEnv
     from shmvec.jit.gae import gae as gae
 
@@ -24,6 +25,7 @@ _HOMES = {
     "Batch": "engine.results",
     "EnvTimeoutError": "errors",
     "Pool": "engine.pool",
+    "ShmVecEnv": "fronts.sb3",
     "ShmVectorEnv": "fronts.vector",
     "ShmvecError": "errors",
     "UsageError": "errors",

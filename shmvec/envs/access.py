@@ -37,6 +37,14 @@ def has(env: Any, name: str) -> bool:
     return True
 
 
+def is_wrapped(env: Any, wrapper: type | tuple[str, str]) -> bool:
+    """Whether a wrapper is of this class, which may be given as its module and qualified name."""
+    *wrappers, _ = layers(env)
+    if isinstance(wrapper, type):
+        return any(isinstance(layer, wrapper) for layer in wrappers)
+    return any((cls.__module__, cls.__qualname__) == wrapper for w in wrappers for cls in type(w).__mro__)
+
+
 def call(env: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return get(env, name)(*args, **kwargs)
 

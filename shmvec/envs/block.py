@@ -28,6 +28,10 @@ class EnvSpec(NamedTuple):
     render_mode: str | None
 
 
+class NoOptions(dict[str, Any]):
+    """As a reset's options: leave the argument out, as SB3 does, so that `reset(self, seed)` will do."""
+
+
 class EnvsFailed(Exception):
     """Envs of a block raised. `errors` maps their rows to the exceptions."""
 

@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.envs.block import NEXT_STEP, SAME_STEP, EnvsFailed, EnvSpec, Frame, Sheet, as_reward, for_each_env
+from shmvec.envs.block import (
+    NEXT_STEP,
+    SAME_STEP,
+    EnvsFailed,
+    EnvSpec,
+    Frame,
+    NoOptions,
+    Sheet,
+    as_reward,
+    for_each_env,
+)
 from shmvec.envs.dialects import adapt
 from shmvec.errors import MisfitError
 
@@ -53,7 +63,8 @@ class PythonBlock:
         results, errors = [], {}
         for row, seed, option in zip(rows, seeds, options, strict=True):
             try:
-                results.append(self._reset(row, seed=seed, options=copy.deepcopy(option)))
+                given = {} if isinstance(option, NoOptions) else {"options": copy.deepcopy(option)}
+                results.append(self._reset(row, seed=seed, **given))
             except Exception as error:
                 errors[row] = error
         self._store(rows, results, errors, out)

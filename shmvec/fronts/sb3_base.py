@@ -1,0 +1,133 @@
+"""The parts of Stable-Baselines3's VecEnv that do not depend on what a row is."""
+
+import functools
+import operator
+import sys
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from shmvec.engine.engine import Flight
+from shmvec.engine.owner import EngineOwner
+from shmvec.envs import access
+from shmvec.errors import UsageError
+from shmvec.layout.tree import Array, Tree
+
+try:
+    from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
+except ModuleNotFoundError as error:
+    error.add_note('shmvec\'s VecEnvs need Stable-Baselines3: pip install "shmvec[sb3]"')
+    raise
+
+TIME_LIMIT = "TimeLimit.truncated"
+
+
+class ClosedError(UsageError, OSError):
+    """SubprocVecEnv raises OSError once it is closed."""
+
+
+class EngineVecEnv(EngineOwner, VecEnv):
+    """A VecEnv over `_engine`, which a subclass sets before it calls this constructor."""
+
+    def __init__(self, num_rows: int, observation_space: Space[Any], action_space: Space[Any]) -> None:
+        self._flight: Flight | None = None
+        VecEnv.__init__(self, num_rows, observation_space, action_space)
+        # VecVideoRecorder asks the envs for this only if they are in one of SB3's own classes.
+        if "render_fps" in (metadata := self._engine.specs[0].metadata):
+            self.metadata["render_fps"] = metadata["render_fps"]
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a `step_async` awaits its `step_wait`."""
+        return self._flight is not None
+
+    @property
+    def closed(self) -> bool:
+        return self._engine.closed
+
+    @property
+    def processes(self) -> list[Any]:
+        """A handle like `multiprocessing.Process` for each worker."""
+        return list(getattr(self._engine.supervisor, "children", ()))
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Whether every env has the attribute, on any of its wrappers."""
+        return all(self._apply(access.has, (attr_name,), None))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """A copy of each env's attribute, from the outermost wrapper that has it. Nothing is called."""
+        return self._apply(access.get, (attr_name,), indices)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Call a method of each env, or of the outermost wrapper that has it."""
+        return self._apply(access.call, (method_name, method_args, method_kwargs), indices)
+
+    def env_is_wrapped(self, wrapper_class: type[Any], indices: VecEnvIndices = None) -> list[bool]:
+        """Whether each env has a wrapper of this class."""
+        return self._apply(access.is_wrapped, (_by_name(wrapper_class),), indices)
+
+    def get_images(self) -> Sequence[Array | None]:
+        """A frame of each env, if their render mode is "rgb_array"."""
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f'images need render_mode="rgb_array", but the envs have {self.render_mode!r}', stacklevel=2
+            )
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def close(self) -> None:
+        """Give a pending step and the envs 3 s in all, then kill what is left. Results stay valid."""
+        self._engine.close()
+        self._flight = None
+
+    @abstractmethod
+    def _apply_to_rows(
+        self, function: Callable[..., Any], args: Sequence[Any], rows: list[int], key: Hashable
+    ) -> list[Any]:
+        """`function(env, *args)` for the env of each row. With a `key`, replacement workers repeat it."""
+
+    def _apply(
+        self, function: Callable[..., Any], args: Sequence[Any], indices: VecEnvIndices, key: Hashable = None
+    ) -> list[Any]:
+        self._require_open()
+        count = self.num_envs
+        try:
+            rows = [operator.index(index) for index in self._get_indices(indices)]
+        except TypeError:
+            raise TypeError(f"indices must be None, a Python int or several ints, not {indices!r}") from None
+        if unknown := [row for row in rows if not -count <= row < count]:
+            raise IndexError(f"there is no env {unknown[0]}; the indices run from 0 to {count - 1}")
+        return self._apply_to_rows(function, args, [row % count for row in rows], key) if rows else []
+
+    def _require_open(self) -> None:
+        if self._engine.closed:
+            raise ClosedError(f"this {type(self).__name__} is closed")
+
+    def _take_flight(self) -> Flight:
+        flight, self._flight = self._flight, None
+        if flight is None:
+            self._require_open()
+            raise UsageError("step_wait has nothing to wait for: call step_async first")
+        return flight
+
+
+def as_batch(tree: Tree, actions: Any) -> Any:
+    """SB3 has a list of nested actions, where the engine has a nest of lists."""
+    if tree.is_leaf:
+        return actions
+    if isinstance(actions, dict):
+        raise ValueError("a VecEnv takes a list with one action for each env, not a dict of batches")
+    return tree.nest([[leaf.pick(action) for action in actions] for leaf in tree.leaves])
+
+
+def _by_name(cls: type) -> type | tuple[str, str]:
+    """A class's module and name, if those find it. Unpickling SB3's Monitor would load torch in a worker."""
+    path = cls.__qualname__.split(".")
+    found = functools.reduce(lambda at, name: getattr(at, name, None), path, sys.modules.get(cls.__module__))
+    importable = cls.__module__ != "__main__" and id(found) == id(cls)
+    return (cls.__module__, cls.__qualname__) if importable else cls
