@@ -1,6 +1,7 @@
 """A supervisor's handle on one worker: a process, or a block in the caller's own process."""
 
 import contextlib
+import math
 import pickle
 import time
 from collections.abc import Sequence
@@ -17,14 +18,15 @@ from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message, w
 from shmvec.ipc.codec import CopyCodec, ParentCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.process import Child
-from shmvec.ipc.segment import Segment
+from shmvec.ipc.segment import Segment, fresh_name
 
 
 class Wiring(NamedTuple):
-    """What a client needs to link to a worker process. Both are new for each link."""
+    """What a client needs to link to a worker process. All of it is new for each link."""
 
     channel: Channel
     control: Descriptor
+    semaphores: Sequence[str]  #: Two names, chosen here so that a server can clear up after a killed client.
 
 
 class InlineWiring(NamedTuple):
@@ -52,17 +54,19 @@ class ProcessWorker:
                 self.specs, self._building = ParentCodec().loads(message.payload), None
         return self.specs is not None
 
-    def attach(self) -> Wiring:
-        """Open a new link, once the worker has left the last one."""
+    def attach(self, patience: float = math.inf) -> Wiring:
+        """Open a new link, once the worker has left the last one. It is killed if that takes `patience`."""
         control = Segment.create(p.CONTROL_BYTES, "a job queue")
         channel, far = Channel.pair()
         with contextlib.closing(far):
             self._send(Line.ATTACH, b"", [far, control.descriptor])
         self._heard_at = time.monotonic()
         while not self._hear():
+            if time.monotonic() - self._heard_at > patience:
+                self.child.kill_tree()
             wait_readable([self.child.channel], 0.05)
         self.words = memoryview(control.memory).cast("q")
-        return Wiring(channel, control.descriptor)
+        return Wiring(channel, control.descriptor, [fresh_name(), fresh_name()])
 
     def autopsy(self, hung: bool) -> tuple[int | None, str]:
         """Its exit code and last stack. A worker that still runs is killed."""

@@ -71,7 +71,7 @@ class Link:
         self._schemas, self._remembered = schemas, remembered
         self._mail_read = 0
         self._semaphores: list[Semaphore] = []
-        self._wake: Callable[[], None] = lambda: None
+        self.wake: Callable[[], None] = lambda: None
         self._token_missed = False
         self._last_sign: tuple[Any, float] = (None, 0.0)
 
@@ -80,10 +80,10 @@ class Link:
         self.channel = channel = wiring.channel
         self.words = memoryview(Segment(wiring.control).memory).cast("q")
         try:
-            for _ in range(2):
-                self._semaphores.append(Semaphore())
+            for name in wiring.semaphores:
+                self._semaphores.append(Semaphore(name, create=True))
             go, self._done = self._semaphores
-            self._wake = go.post
+            self.wake, self.take_token = go.post, self._done.acquire
             channel.send(Message(p.NOTICE, json.dumps([go.name, self._done.name]).encode(), [bell]))
             if not wait_readable([channel], _HELLO_SECONDS):
                 raise ChannelClosed
@@ -141,7 +141,7 @@ class Link:
         words[entry] = job.order
         words[entry + 1] = job.ticket
         words[p.ISSUED] = job.seq
-        self._wake()
+        self.wake()
 
     def flush(self) -> None:
         """Issue the jobs that the queue and the channel have room for."""
@@ -153,6 +153,11 @@ class Link:
             if job.request is not None and not self._send(Message(seq, *job.request)):
                 return
             self._issue(job)
+
+    def is_idle(self) -> bool:
+        """Whether a worker process awaits its next job, with no token and no mail outstanding."""
+        settled = not (self.jobs or self._token_missed) and self.words[p.MAILED] == self._mail_read
+        return settled and bool(self._semaphores)
 
     def has_finished_job(self) -> bool:
         return bool(self.jobs) and self.words[p.FINISHED] >= self.jobs[0].seq

@@ -9,6 +9,9 @@ from enum import IntEnum
 # Written by the client.
 ISSUED = 0  #: The sequence number of the last job in the queue. The first job is number 1.
 
+# Written by the supervisor, once at most. So it can share that cache line.
+DISMISSED = 1  #: Leave this link after the job in hand, whatever the client does.
+
 # Written by the worker as a job ends.
 FINISHED = 16  #: The sequence number of the last job done. A job that fails never gets here.
 MAILED = 17  #: How many messages it has sent. They precede the end of their job.
@@ -32,16 +35,16 @@ SOME = 8  #: Not for all of the worker's envs, but for those that the board mark
 REQUEST = 16  #: A message goes with it, tagged with its sequence number.
 BELL = 32  #: Ring the bell when done: the client waits for whichever worker is first.
 FLAGS = 63
-_FORMAT, _SLOT, _RING = 6, 14, 40
-MOST_SLOTS = 1 << (_RING - _SLOT)
+FORMAT, SLOT, RING = 6, 14, 40  #: The bits at which the parts of a destination begin.
+MOST_SLOTS = 1 << (RING - SLOT)
 
 
 def destination(ring: int, slot: int, action_format: int = 0) -> int:
-    return ring << _RING | slot << _SLOT | action_format << _FORMAT
+    return ring << RING | slot << SLOT | action_format << FORMAT
 
 
 def parse_destination(order: int) -> tuple[int, int, int]:
-    return order >> _RING, (order >> _SLOT) % MOST_SLOTS, (order >> _FORMAT) % (1 << (_SLOT - _FORMAT))
+    return order >> RING, (order >> SLOT) % MOST_SLOTS, (order >> FORMAT) % (1 << (SLOT - FORMAT))
 
 
 # A worker tags a reply with its job's sequence number, an error reply with the negative of that, and

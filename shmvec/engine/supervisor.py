@@ -120,10 +120,14 @@ class Supervisor:
                 "restarting worker %d (%d of %d): %s", worker, total, self._options.max_restarts, reason
             )
         self.restarts[worker] = generation
+        self.replace(worker)
+        return True
+
+    def replace(self, worker: int) -> None:
+        """End a worker and start another, whatever `max_restarts` says. Raises `StartFailed`."""
         for error in _stop([self.workers[worker]], CLOSE_SECONDS):
             log.warning("an env of worker %d could not close: %r", worker, error)
         self._start([worker])
-        return True
 
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
         """Give the envs `timeout` seconds in all to close, then kill what is left."""

@@ -108,7 +108,7 @@ def _share_equal_spaces(specs: list[EnvSpec]) -> list[EnvSpec]:
 
 
 def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descriptor) -> None:
-    """Run one client's jobs until it hangs up or one fails."""
+    """Run one client's jobs until it hangs up, one fails or the worker is dismissed."""
     with contextlib.ExitStack() as stack:
         channel = stack.enter_context(contextlib.closing(Channel.adopt(channel_end)))
         hello = channel.receive()
@@ -117,7 +117,8 @@ def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descr
         channel.send(Message(p.NOTICE, b""))
         words = memoryview(Segment(control).memory).cast("q")
         session = Session(block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)())
-        while True:
+        stack.callback(vars(session).clear)  # Its cycles would keep every past client's rings mapped.
+        while not words[p.DISMISSED]:
             seq = words[p.FINISHED] + 1
             if not (spin_until(words, p.ISSUED, seq) and go.take()):
                 _sleep_until(words, seq, go, channel)
@@ -136,3 +137,5 @@ def _sleep_until(words: memoryview, seq: int, go: Semaphore, channel: Channel) -
         if (go.take(_IDLE_SECONDS) or issued) and words[p.ISSUED] >= seq:
             return
         channel.peek()  # Raises if the client has gone.
+        if words[p.DISMISSED]:
+            raise ChannelClosed

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import socket
+import struct
 import sys
 from pathlib import Path
 
@@ -32,6 +33,27 @@ def reserve(fd: int, size: int) -> None:
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     """Connected sockets that keep message boundaries."""
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def packet_socket() -> socket.socket:
+    """A Unix socket that keeps message boundaries, to listen or connect with."""
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def socket_address(folder: int, name: str) -> str:
+    """The address of `name` in an open folder. A path would have to fit in 107 bytes."""
+    return f"/proc/self/fd/{folder}/{name}"
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The process and user ids of the other end, as the kernel knows them.
+
+    The process id is 0 if that process is in a PID namespace which this one cannot see.
+    """
+    credentials = struct.Struct("iII")
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    pid, uid, _ = credentials.unpack(raw)
+    return pid, uid
 
 
 def open_bell() -> int:

@@ -8,6 +8,7 @@ from os import sched_yield
 from time import perf_counter
 
 import posix_ipc
+from posix_ipc import BusyError as BusyError
 
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
@@ -24,24 +25,32 @@ def spin_until(words: memoryview, index: int, target: int) -> bool:
     """Yield the core until `words[index]` reaches `target`, briefly. Returns whether it did."""
     if words[index] >= target:
         return True
+    sched_yield()  # Not counted: whoever is awaited may share this core, and do all its work now.
+    if words[index] >= target:
+        return True
     deadline = perf_counter() + SPIN_SECONDS
-    sched_yield()
-    while words[index] < target:
-        if perf_counter() > deadline:
-            return False
+    while perf_counter() < deadline:
         sched_yield()
-    return True
+        if words[index] >= target:
+            return True
+    return False
+
+
+def unlink_semaphore(name: str) -> None:
+    with contextlib.suppress(posix_ipc.ExistentialError):
+        posix_ipc.unlink_semaphore(name)
 
 
 class Semaphore:
     """A wake-up call and a memory fence. What happened is always read from a counter, so a token
     that is lost or left over costs time and nothing else."""
 
-    def __init__(self, name: str | None = None) -> None:
-        """Create a semaphore that only this user can open, or open the one called `name`."""
+    def __init__(self, name: str | None = None, *, create: bool = False) -> None:
+        """Create a semaphore that only this user can open, or open the one called `name` unless `create`."""
         self.name = name or fresh_name()
+        flags = posix_ipc.O_CREX if create or not name else 0
         try:
-            self._handle = posix_ipc.Semaphore(self.name, 0 if name else posix_ipc.O_CREX, mode=0o600)
+            self._handle = posix_ipc.Semaphore(self.name, flags, mode=0o600)
         except (OSError, posix_ipc.Error) as error:
             if "files open" in str(error):  # posix_ipc sets no errno.
                 raise OSError(errno.EMFILE, str(error)) from error
@@ -50,12 +59,13 @@ class Semaphore:
                 "processes of the pool, and have 8 KiB free for each worker"
             ) from error
         self.post = self._handle.release
+        self.acquire = self._handle.acquire  #: For the hot path: `acquire(0)` raises BusyError.
 
     def take(self, timeout: float = 0) -> bool:
         """Take a token, waiting up to `timeout` seconds. A signal ends the wait early."""
         try:
             self._handle.acquire(timeout)
-        except (posix_ipc.BusyError, posix_ipc.SignalError):
+        except (BusyError, posix_ipc.SignalError):
             return False
         return True
 
@@ -74,8 +84,7 @@ class Semaphore:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def unlink(self) -> None:
-        with contextlib.suppress(posix_ipc.ExistentialError):
-            posix_ipc.unlink_semaphore(self.name)
+        unlink_semaphore(self.name)
 
     def close(self) -> None:
         with contextlib.suppress(posix_ipc.ExistentialError):
