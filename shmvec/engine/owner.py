@@ -1,9 +1,12 @@
 """What every class that owns an engine offers."""
 
+import os
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
 
 from shmvec.engine.engine import Engine
+from shmvec.engine.trace import MAX_EVENTS, tracing
 
 
 class EngineOwner:
@@ -17,6 +20,13 @@ class EngineOwner:
     def stats(self) -> dict[str, Any]:
         """Counters since construction, which stay readable after `close`. See docs/api.md."""
         return self._engine.client.stats()
+
+    def trace(
+        self, path: str | os.PathLike[str], *, max_events: int = MAX_EVENTS
+    ) -> AbstractContextManager[None]:
+        """Record each worker's steps, resets and waits inside a `with` block, and write them to `path` for
+        Perfetto as it ends, even by an error. Only the newest `max_events` are kept."""
+        return tracing(self._engine, path, max_events)
 
     def close(self) -> None:
         """Give the envs 3 s in all to close, then kill what is left. Arrays already returned stay valid."""

@@ -84,7 +84,7 @@ class Session:
         ring, slot, action_format = p.parse_destination(order)
         frame = self._frames.get((ring, slot))
         if frame is None:
-            frame = self._frames[ring, slot] = Frame(self._rings[ring].slot(slot), self._mine, self._sheet)
+            frame = self._frames[ring, slot] = Frame(self._rings[ring].slot(slot), self._mine, self.sheet)
         request = self._request(seq) if order & p.REQUEST else None
         rows: Sequence[int] = self._all_rows
         envs: Any = self._mine
@@ -185,12 +185,12 @@ class Session:
         )
         narrow = board.narrow[self._mine] if track_narrow else None
         running = self._words[p.RUNNING : p.RUNNING + 1]
-        self._sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)
-        self._odd = [info.odd, final_info.odd, final_obs.odd, self._sheet.odd_obs]
-        self.block.attach(self._sheet)
+        self.sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)
+        self._odd = [info.odd, final_info.odd, final_obs.odd, self.sheet.odd_obs]
+        self.block.attach(self.sheet)
 
     def add_ring(self, ring: int, depth: int) -> None:
-        self._rings[ring] = Ring(self._sheet.obs, len(self._board.job), depth, self.descriptors[0])
+        self._rings[ring] = Ring(self.sheet.obs, len(self._board.job), depth, self.descriptors[0])
 
     def drop_ring(self, ring: int) -> None:
         self._rings.pop(ring, None)

@@ -54,6 +54,8 @@ class Sheet:
     running: memoryview  #: One word: the row in progress, for the report if the worker dies or hangs.
     #: Observations of no fixed size that the worker has yet to send: leaf index -> row -> value.
     odd_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
+    #: If set, it is told the row of each env that has just been reset, and the start in `perf_counter_ns`.
+    on_reset: Callable[[int, int], None] | None = None
 
 
 class Frame:
@@ -87,11 +89,13 @@ class Frame:
                     if value.dtype is not dtype or value.shape != shape:
                         break
                 else:  # Nothing needs converting, so these are plain copies.
-                    if memory is not None and len(rows) == self._count:
-                        memory[:] = b"".join(values)
-                    else:
+                    if len(rows) < self._count:
                         for row, value in zip(rows, values):  # noqa: B905
                             column[row] = value
+                    elif memory is None:
+                        column[...] = values
+                    else:
+                        memory[:] = b"".join(values)
                     continue
             except (AttributeError, TypeError):  # Not an array, or not a contiguous one.
                 pass

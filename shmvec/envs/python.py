@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
@@ -136,7 +137,10 @@ class PythonBlock:
         """Reset an env, and return that in the form of a step."""
         self._sheet.running[0] = row
         self.cancel_reset(row)
+        start = perf_counter_ns()
         result = self.envs[row].reset(**arguments)
+        if self._sheet.on_reset is not None:
+            self._sheet.on_reset(row, start)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise MisfitError(
                 f"reset must return (observation, info), but returned a {type(result).__name__}"
