@@ -11,6 +11,7 @@ from typing import Any
 from shmvec.engine import faults
 from shmvec.engine import protocol as p
 from shmvec.engine.handles import InlineWiring
+from shmvec.engine.lane import Lane
 from shmvec.engine.link import SLICE_SECONDS, InlineLink, Job, Link, Request
 from shmvec.engine.supervisor import CLOSE_SECONDS, Supervision
 from shmvec.errors import EnvTimeoutError, UsageError
@@ -34,6 +35,7 @@ class Client:
         self.supervisor = supervisor
         self.schemas: dict[int, Schema] = {}
         self.links: list[Link] = []
+        self.lane = Lane()
         self.refusal: str | None = None  #: Why it can only be closed.
         self._after_restart = after_restart
         self._pid = os.getpid()
@@ -61,7 +63,7 @@ class Client:
         finally:
             self.supervisor.close(timeout)
         self._bell = Descriptor(-1)
-        self.links, self._remembered, self._committed = [], [], ()
+        self.links, self._remembered, self._committed, self.lane = [], [], (), Lane()
 
     def call_job(
         self,
@@ -116,8 +118,9 @@ class Client:
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Start these jobs: all of them, or none if an interrupt comes first."""
-        if self._committed or self._troubled:
+        if self._committed or self._troubled or self.lane.running:
             self.resume()
+        self.lane.lap = 0
         self._committed = jobs  # The commit.
         links = self.links
         for job in jobs:
@@ -126,6 +129,8 @@ class Client:
 
     def resume(self) -> None:
         """Finish what an interrupt cut short. Afterwards a job has been committed if it has a `seq`."""
+        if self.lane.running:
+            self.lane.hand_over()
         for job in self._committed:
             link = self.links[job.worker]
             if job not in link.jobs:
@@ -138,7 +143,7 @@ class Client:
 
     def wait(self, jobs: Sequence[Job], timeout: float = math.inf) -> None:
         """Wait until these jobs are done. After a timeout they go on, and can be waited for again."""
-        if self._committed or self._troubled:
+        if self._committed or self._troubled or self.lane.running:
             self.resume()
         links = self.links
         deadline = timeout if timeout == math.inf else time.monotonic() + timeout
@@ -160,7 +165,7 @@ class Client:
 
     def wait_any(self, enough: Callable[[], Any], timeout: float = math.inf) -> None:
         """Reap jobs as they finish, until `enough()`. The jobs in question must ring the bell."""
-        if self._committed or self._troubled:
+        if self._committed or self._troubled or self.lane.running:
             self.resume()
         start = awake = time.monotonic()
         reaped = True

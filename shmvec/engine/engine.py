@@ -93,7 +93,7 @@ class Engine:
         self._fork_guard = _ForkGuard(self.client)
         self.selector = Selector(self.splits)
         self._tickets, self._ring_ids = itertools.count(1), itertools.count()
-        self._unclaimed: Sequence[Job] = ()
+        self._unclaimed: Sequence[Job] | None = ()  # None: whatever is in flight.
         try:
             with explain_shortage():
                 self._lay_out(equal_spaces, read_infos, track_narrow)
@@ -105,6 +105,7 @@ class Engine:
         self.obs_tree = _common_tree(self.specs, "observation", "observation_space" in equal_spaces)
         self.action_tree = _common_tree(self.specs, "action", "action_space" in equal_spaces)
         self._board = Board(self.obs_tree, self.action_tree, self.num_envs)
+        self._write_usual = self._board.actions.write_usual
         tables = Tables(self._board, self.client.schemas, self.autoreset_mode)
         self.outbox = Outbox(self.obs_tree, self.num_envs, tables, read_infos)
         self.client.connect()
@@ -120,10 +121,19 @@ class Engine:
         try:
             if client.refusal is not None:
                 raise UsageError(client.refusal)
-            jobs, rows, slot = self._step_flight(actions, selection, None)
-            self._unclaimed = jobs
-            client.submit(jobs)
-            return self._claim(jobs, rows, slot)
+            lane, outbox = client.lane, self.outbox
+            if lane.lap and selection is None and (action_format := self._write_usual(actions)) is not None:
+                slot = outbox.free_slot() if outbox.leases else SCRATCH
+                self._unclaimed = None
+                if not (jobs := lane.run(p.STEP | slot << p.SLOT | action_format << p.FORMAT)):
+                    self._unclaimed = ()
+                    return outbox.read(slot, ALL)
+                result = self._claim(jobs, ALL, slot)
+            else:
+                result = self._claim(*self._launch(self._step_flight(actions, selection, None)))
+            if selection is None:
+                lane.open(client.links)
+            return result
         finally:
             lock.release()
 
@@ -252,8 +262,8 @@ class Engine:
         finally:
             self._finalizer.detach()
             self._unclaimed = ()
-            vars(self).pop("_board", None)  # With these go the mappings that the caller does not hold.
-            vars(self).pop("outbox", None)
+            for name in "_board", "_write_usual", "outbox":
+                vars(self).pop(name, None)  # With these go the mappings that the caller does not hold.
             lock.release()
 
     def _launch(self, flight: Flight) -> Flight:
@@ -261,14 +271,14 @@ class Engine:
         self.client.submit(jobs)
         return flight
 
-    def _claim(self, jobs: list[Job], rows: Rows, slot: int, timeout: float = math.inf) -> Result:
+    def _claim(self, jobs: Sequence[Job], rows: Rows, slot: int, timeout: float = math.inf) -> Result:
         self.client.wait(jobs, timeout)
         self._unclaimed = ()
         self.absorb(jobs)
         return self.outbox.read(slot, rows)
 
     def _prepare(self, selection: Selection | None, into: Place | None) -> tuple[Rows, Place]:
-        if self._unclaimed:  # Cut short by an interrupt or a timeout: its rows may still be written.
+        if self._unclaimed != ():  # Cut short by an interrupt or a timeout: its rows may still be written.
             self.client.settle(self._unclaimed)
             self._unclaimed = ()
         if selection is None:

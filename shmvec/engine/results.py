@@ -91,7 +91,7 @@ class Outbox:
         ]
         self.ring = Ring(tree, num_envs, 1 + (_LEASED_SLOTS if large else 0))
         self._slots = [self.ring.slot(index) for index in range(self.ring.depth)]
-        self._leases = {slot: Lease() for slot in range(1, self.ring.depth)}
+        self.leases = {slot: Lease() for slot in range(1, self.ring.depth)}
         #: The current value, for each env, of each leaf that has no fixed size.
         self.odd_obs: dict[int, Array] = {
             index: np.empty(num_envs, object) for index, leaf in enumerate(tree.leaves) if leaf.dtype is None
@@ -107,12 +107,12 @@ class Outbox:
             return functools.partial(tuple, self.odd_obs[index])
         if slot == SCRATCH or not large:
             return self._slots[slot].obs[index].copy  # type: ignore[no-any-return]
-        lend, make = self._leases[slot].lend, self.ring.lender(index, slot)
+        lend, make = self.leases[slot].lend, self.ring.lender(index, slot)
         return lambda: lend(make())
 
     def free_slot(self) -> int:
         """The first slot that the caller cannot reach. Being first, it is the likeliest to be in cache."""
-        for slot, lease in self._leases.items():
+        for slot, lease in self.leases.items():
             if lease.is_free():
                 return slot
         return SCRATCH

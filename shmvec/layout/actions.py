@@ -41,14 +41,21 @@ class ActionTable:
         self._views: dict[int, list[Any]] = {}
         self._usual: tuple[Any, tuple[int, ...], int, Any] = (None, (), 0, None)
 
+    def write_usual(self, actions: Any) -> int | None:
+        """Store a batch for all envs if it is a plain array like the last, and return its format."""
+        dtype, shape, format_id, view = self._usual
+        if type(actions) is not np.ndarray or actions.dtype is not dtype or actions.shape != shape:
+            return None
+        view[...] = actions
+        return format_id
+
     def write(self, actions: Any, rows: Rows, count: int) -> tuple[int, dict[int, Any]]:
         """Check and store a batch for `count` envs. Returns its format, and its odd columns by leaf.
 
         None in place of a column of no fixed size gives each env None, and sends nothing.
         """
         dtype, shape, format_id, view = self._usual
-        usual = type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == shape
-        if usual and shape[0] == count:
+        if type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == (count, *shape[1:]):
             view[rows] = actions
             return format_id, {}
         columns = [_checked(leaf, leaf.pick(actions), count) for leaf in self._tree.leaves]
@@ -62,7 +69,7 @@ class ActionTable:
             if view is not None:
                 view[rows] = column
                 if self._tree.is_leaf:
-                    self._usual = column.dtype, column.shape, format_id, view
+                    self._usual = column.dtype, view.shape, format_id, view
             elif column is not None:
                 odd[index] = column
         return format_id, odd

@@ -110,6 +110,7 @@ class RecordReader:
         self._ids, self._data, self._schemas = ids, data, schemas
         self._env_ids = np.arange(len(ids))
         self._mask = np.ones(len(ids), bool)
+        self._all_empty = bytes(ids.nbytes)
         self._views: dict[bytes, Any] = {bytes(8): _EMPTY, b"": _EMPTY}
 
     def values(self, rows: Rows) -> list[Any]:
@@ -130,8 +131,7 @@ class RecordReader:
     def merged(self, rows: Rows) -> dict[Any, Any]:
         """The dicts of these envs in Gymnasium's layout: an array and a mask for each key."""
         ids = self._ids if rows is ALL else self._ids[rows]
-        view = self._common_view(ids)
-        if view is _EMPTY:
+        if ids.tobytes() == self._all_empty or (view := self._common_view(ids)) is _EMPTY:
             return {}
         if type(view) is list:
             return _copy_columns(view, rows, self._mask if rows is ALL else self._mask[: len(ids)])

@@ -1,0 +1,61 @@
+"""The short way for the commonest job: one order for every worker, while nothing else is in flight.
+
+It speaks the protocol as a `Link` does, but keeps no `Job`. At anything unusual (a long wait, mail, a
+fault, an interrupt) the lap is handed over to the links as ordinary jobs, and they deal with it.
+"""
+
+from collections.abc import Sequence
+
+from shmvec.engine.link import Job, Link
+from shmvec.engine.protocol import DEPTH, FINISHED, ISSUED, MAILED, QUEUE
+from shmvec.ipc.semaphore import BusyError, spin_until
+
+
+class Lane:
+    def __init__(self) -> None:
+        #: The number of the next lap, or 0 while the lane is shut. Whoever queues a job shuts it.
+        self.lap = 0
+        #: The number and order of a lap that has been committed and has not ended.
+        self.running: tuple[int, int] | None = None
+        self._links: Sequence[Link] = ()
+        self._tracks: list[tuple[memoryview, int, int, Link]] = []
+
+    def open(self, links: Sequence[Link]) -> None:
+        """Open the lane, if all links are idle. Lap k is job `base + k` of each."""
+        if all(link.is_idle() for link in links):
+            self._links = links
+            self._tracks = [(link.words, link.words[ISSUED], link.words[MAILED], link) for link in links]
+            self.lap = 1
+
+    def run(self, order: int) -> Sequence[Job]:
+        """Run a lap. Returns the jobs that the caller still has to wait for; usually none."""
+        lap, self.lap = self.lap, 0
+        self.running = lap, order  # The commit.
+        for words, base, _, link in self._tracks:
+            words[QUEUE + 2 * ((base + lap) % DEPTH)] = order
+            words[ISSUED] = base + lap
+            link.wake()
+        for words, base, mailed, link in self._tracks:
+            if not spin_until(words, FINISHED, base + lap) or words[MAILED] != mailed:
+                return self.hand_over(link)
+            try:
+                link.take_token(0)
+            except BusyError:
+                return self.hand_over(link)
+        self.running = None
+        self.lap = lap + 1
+        return ()
+
+    def hand_over(self, first: Link | None = None) -> list[Job]:
+        """Turn the running lap into jobs, for `first` and the links after it. It can be done again."""
+        assert self.running is not None
+        lap, order = self.running
+        jobs = []
+        for worker in range(self._links.index(first) if first else 0, len(self._tracks)):
+            _, base, _, link = self._tracks[worker]
+            jobs.append(job := Job(worker, order))
+            job.seq = base + lap
+            link.jobs.clear()
+            link.jobs.append(job)
+        self.running = None
+        return jobs
