@@ -17,7 +17,28 @@ from shmvec.layout.tree import Array
 EnvIds = int | Sequence[int] | Array | None
 
 
-class Pool(EngineOwner):
+class EnvOwner(EngineOwner):
+    """An owner whose callers can reach into its envs."""
+
+    def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> list[Any]:
+        """Call a method of each env, or of the outermost wrapper that has it."""
+        return self._apply(access.call, (name, args, kwargs), env_ids)
+
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> list[Any]:
+        """A copy of each env's attribute, from the outermost wrapper that has it. Nothing is called."""
+        return self._apply(access.get, (name,), env_ids)
+
+    def set_attr(self, name: str, value: Any, env_ids: EnvIds = None) -> None:
+        """Give each env its own copy of `value`, on the layer that owns the name, else on the env itself."""
+        self._apply(access.set_on_owner, (name, value), env_ids, key=name)
+
+    def _apply(self, function: Callable[..., Any], args: Any, env_ids: EnvIds, key: Any = None) -> list[Any]:
+        selection = self._engine.select(env_ids)
+        count = self._engine.num_envs if selection is None else len(selection.env_ids)
+        return self._engine.apply(function, [args] * count, selection, key=key)
+
+
+class Pool(EnvOwner):
     """Envs in worker processes, stepped together, in subsets, or as each becomes ready.
 
     `observation_space` and `action_space` are those of one env. Wherever `env_ids` is given,
@@ -87,23 +108,6 @@ class Pool(EngineOwner):
     def pending(self) -> Array:
         """The ids of the envs that have been sent off and not yet received."""
         return np.flatnonzero(self._ready.busy())
-
-    def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> list[Any]:
-        """Call a method of each env, or of the outermost wrapper that has it."""
-        return self._apply(access.call, (name, args, kwargs), env_ids)
-
-    def get_attr(self, name: str, env_ids: EnvIds = None) -> list[Any]:
-        """A copy of each env's attribute, from the outermost wrapper that has it. Nothing is called."""
-        return self._apply(access.get, (name,), env_ids)
-
-    def set_attr(self, name: str, value: Any, env_ids: EnvIds = None) -> None:
-        """Give each env its own copy of `value`, on the layer that owns the name, else on the env itself."""
-        self._apply(access.set_on_owner, (name, value), env_ids, key=name)
-
-    def _apply(self, function: Callable[..., Any], args: Any, env_ids: EnvIds, key: Any = None) -> list[Any]:
-        selection = self._engine.select(env_ids)
-        count = self.num_envs if selection is None else len(selection.env_ids)
-        return self._engine.apply(function, [args] * count, selection, key=key)
 
     def _batch(self, result: Result, selection: Selection | None) -> Batch:
         return Batch(*result, np.arange(self.num_envs) if selection is None else selection.env_ids)
