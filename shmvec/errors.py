@@ -32,3 +32,11 @@ class EnvTimeoutError(ShmvecError, multiprocessing.TimeoutError):
     def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.env_ids = list(env_ids)
+
+
+class DatasetError(ShmvecError):
+    """A dataset is missing, damaged, in use or of another kind. `path` is the file or folder at fault."""
+
+    def __init__(self, message: str, path: object = None) -> None:
+        super().__init__(message)
+        self.path = path
