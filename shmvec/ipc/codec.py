@@ -27,10 +27,15 @@ def _class_of(token: str) -> type:
     return _classes[token]
 
 
-class _RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.by_value: dict[str, type] = {}
+
+    def dump_request(self, value: Any) -> None:
+        """Write what `WorkerCodec.loads` reads."""
+        self.dump(value)
+        self.dump(dict(self.by_value))  # The memo makes these mere references.
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
@@ -45,9 +50,7 @@ class ParentCodec:
 
     def dumps(self, value: Any) -> bytes:
         file = io.BytesIO()
-        pickler = _RequestPickler(file)
-        pickler.dump(value)
-        pickler.dump(dict(pickler.by_value))  # The pickler's memo makes these mere references.
+        RequestPickler(file).dump_request(value)
         return file.getvalue()
 
     def loads(self, payload: bytes) -> Any:
