@@ -8,13 +8,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shmvec.collect.normalizer import Normalizer as Normalizer
+    from shmvec.collect.rollout import RolloutCollector as RolloutCollector
+    from shmvec.collect.rollout_data import PolicyContext as PolicyContext
+    from shmvec.collect.rollout_data import Rollout as Rollout
     from shmvec.engine.pool import Pool as Pool
     from shmvec.engine.results import Batch as Batch
     from shmvec.errors import EnvTimeoutError as EnvTimeoutError
     from shmvec.errors import ShmvecError as ShmvecError
     from shmvec.errors import UsageError as UsageError
     from shmvec.errors import WorkerDiedError as WorkerDiedError
+    from shmvec.fronts.driver import Driver as Driver
     from shmvec.fronts.make import make_vec as make_vec
+    from shmvec.fronts.multi_agent import MultiAgentVecEnv as MultiAgentVecEnv
+    from shmvec.fronts.plain import PlainVecEnv as PlainVecEnv
     from shmvec.fronts.sb3 import ShmVecEnv as ShmVecEnv
     from shmvec.fronts.vector import ShmVectorEnv as ShmVectorEnv
     from shmvec.jit.gae import gae as gae
@@ -23,8 +30,15 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Batch": "engine.results",
+    "Driver": "fronts.driver",
     "EnvTimeoutError": "errors",
+    "MultiAgentVecEnv": "fronts.multi_agent",
+    "Normalizer": "collect.normalizer",
+    "PlainVecEnv": "fronts.plain",
+    "PolicyContext": "collect.rollout_data",
     "Pool": "engine.pool",
+    "Rollout": "collect.rollout_data",
+    "RolloutCollector": "collect.rollout",
     "ShmVecEnv": "fronts.sb3",
     "ShmVectorEnv": "fronts.vector",
     "ShmvecError": "errors",

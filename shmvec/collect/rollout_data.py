@@ -1,0 +1,130 @@
+"""What a rollout holds, and the bookkeeping that needs no worker."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec.layout.actions import as_array
+from shmvec.layout.infos import object_column
+from shmvec.layout.tree import Array, Tree
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    """T steps of N envs. Every array is contiguous, and the caller's to keep and to change.
+
+    Row t says: the policy saw `obs[t]` and chose `actions[t]`, which gave `rewards[t]` and the flags.
+    If that ended an episode, `obs[t + 1]` begins the next. Observations and actions are nested as their
+    spaces are, and a leaf of no fixed size is an array of objects.
+    """
+
+    obs: Any  #: [T, N, ...]: the memory that the workers wrote, or float32 where it is normalised.
+    actions: Any  #: [T, N, ...], in the policy's dtype.
+    rewards: Array  #: float64 [T, N], scaled if there is a normaliser.
+    terminated: Array  #: bool [T, N]
+    truncated: Array  #: bool [T, N]
+    restarted: Array  #: bool [T, N]: the worker was replaced, so the step is truncated and never ran.
+    extras: dict[Any, Array]  #: [T, N, ...] for each array that the policy returned beside its actions.
+    next_obs: Any  #: [N, ...]: what follows the last step, and begins the next rollout.
+    final_obs: Any  #: [K, ...]: the last observations of the episodes truncated and not terminated.
+    final_index: tuple[Array, Array]  #: int64 (t [K], env [K]) of those steps, in order.
+    raw_rewards: Array  #: float64 [T, N], as the envs gave them.
+    episode_returns: Array  #: float64 [E]: raw, of each episode that ended here other than by a restart.
+    episode_lengths: Array  #: int64 [E]: steps of earlier rollouts count too.
+    episode_index: tuple[Array, Array]  #: int64 (t [E], env [E]) of their last steps, in order.
+
+
+class PolicyContext(NamedTuple):
+    """What a policy knows of the n envs that it is acting for. All of it is the policy's own."""
+
+    env_ids: Array  #: int64 [n]
+    is_first: Array  #: bool [n]: whether the observation begins an episode.
+    infos: dict[Any, Any]  #: Those that came with the observations, in Gymnasium's layout.
+
+
+class Episodes(NamedTuple):
+    """The return and the length, so far, of some episodes."""
+
+    returns: Array  #: float64
+    lengths: Array  #: int64
+
+    def advanced(self, rewards: Array, ended: Array) -> tuple["Episodes", "Episodes"]:
+        """From the running episodes [N] and steps [T, N]: those that end, in order, and those that run on."""
+        total, began = self.returns.copy(), -self.lengths
+        returns, lengths = [total[:0]], [began[:0]]
+        for t, any_ended in enumerate(ended.any(axis=1).tolist()):
+            total += rewards[t]
+            if any_ended:
+                envs = ended[t].nonzero()[0]
+                returns.append(total[envs])
+                lengths.append(t + 1 - began[envs])
+                total[envs], began[envs] = 0, t + 1
+        return Episodes(np.concatenate(returns), np.concatenate(lengths)), Episodes(total, len(ended) - began)
+
+
+class Answers:
+    """What the policy has returned in one rollout, as arrays [T, N, ...]."""
+
+    def __init__(self, tree: Tree, shape: tuple[int, int]) -> None:
+        self._tree, self._shape = tree, shape
+        self._actions: dict[int, Array] = {}
+        self.extras: dict[Any, Array] = {}
+        # An action of Tuple(x, Dict(...)) looks like a pair of actions and extras, but for its keys.
+        parts = tree.shape[1] if tree.shape[0] == "tuple" else ()
+        self._own_keys = dict(parts[1][1]).keys() if len(parts) == 2 and parts[1][0] == "dict" else None
+
+    def actions(self) -> Any:
+        return self._tree.nest([self._actions[index] for index in range(len(self._tree.leaves))])
+
+    def split(self, answer: Any) -> tuple[list[Any], Mapping[Any, Any]]:
+        """A column for each leaf of the actions, with tensors fetched, and the extras."""
+        extras: Mapping[Any, Any] = {}
+        if isinstance(answer, tuple) and len(answer) == 2:
+            if isinstance(answer[1], Mapping) and answer[1].keys() != self._own_keys:
+                answer, extras = answer
+            elif self._is_batch(answer[0]):
+                raise TypeError(
+                    "the policy must return actions, or (actions, {name: array}), but returned a pair "
+                    f"that ends in a {type(answer[1]).__name__}; put that in a dict"
+                )
+        columns = [leaf.pick(answer) for leaf in self._tree.leaves]
+        return [as_array(column) if hasattr(column, "detach") else column for column in columns], extras
+
+    def _is_batch(self, value: Any) -> bool:
+        """Whether `value` has more axes than one action: a pair may also be the actions of two envs."""
+        shape = self._tree.shape
+        return shape[0] == "array" and getattr(value, "ndim", 0) > len(shape[2])
+
+    def store(self, t: int, envs: slice, columns: Iterable[Any], extras: Mapping[Any, Any]) -> None:
+        """Keep checked action columns, and check and keep the extras. Storing again overwrites."""
+        count = len(range(self._shape[1])[envs])
+        if t == envs.start == 0:  # What a failed first try left must not bind the next.
+            self._actions, self.extras = {}, {}
+        elif extras.keys() != self.extras.keys():
+            raise ValueError(
+                f"the policy returned the extras {list(extras)}, but {list(self.extras)} earlier in this "
+                "rollout; return the same each time, or call reset to drop the unfinished rollout"
+            )
+        for index, (leaf, column) in enumerate(zip(self._tree.leaves, columns, strict=True)):
+            if leaf.dtype is None:
+                column = object_column({} if column is None else dict(enumerate(deepcopy(column))), count)
+            self._put(self._actions, index, t, envs, np.asarray(column))
+        for name, value in extras.items():
+            array = as_array(value)
+            expected = (count, *(self.extras[name].shape[2:] if name in self.extras else array.shape[1:]))
+            if array.shape != expected:
+                raise ValueError(
+                    f"the policy's extra {name!r} has shape {array.shape}, but must have {expected}: "
+                    "a row for each env, alike at every step"
+                )
+            self._put(self.extras, name, t, envs, array)
+
+    def _put(self, arrays: dict[Any, Array], name: Any, t: int, envs: slice, rows: Array) -> None:
+        if name not in arrays:
+            arrays[name] = np.zeros((*self._shape, *rows.shape[1:]), rows.dtype)
+        elif rows.dtype != (dtype := arrays[name].dtype):  # Say, an int at first and a fraction now.
+            arrays[name] = arrays[name].astype(np.result_type(dtype, rows.dtype), copy=False)
+        arrays[name][t, envs] = rows

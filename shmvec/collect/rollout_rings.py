@@ -1,0 +1,50 @@
+"""The rings that rollouts are written into: one for each rollout that the caller still holds."""
+
+from typing import NamedTuple
+
+from shmvec.engine.engine import Engine
+from shmvec.ipc.descriptors import explain_shortage
+from shmvec.layout.ring import Lease, Ring
+from shmvec.layout.tree import Array
+
+# A ring costs every process descriptors. So that a caller can keep any number of rollouts, those
+# beyond this many are copied out of one more ring, which is never lent.
+MOST_LENT = 16
+
+
+class RolloutRing(NamedTuple):
+    """Slot t holds observation t, and the reward and flags of the step that led to it."""
+
+    id: int
+    ring: Ring
+    lease: Lease | None
+
+    def hand_out(self, leaf: int) -> Array:
+        """A leaf's observations [T, N, ...], as the caller's own. The last slot is not among them."""
+        array = self.ring.lender(leaf, slice(0, self.ring.depth - 1))()
+        return array.copy() if self.lease is None else self.lease.lend(array)
+
+
+class Shelf:
+    def __init__(self, engine: Engine, horizon: int) -> None:
+        self._engine, self._depth = engine, horizon + 1
+        self._rings: list[RolloutRing] = []
+
+    def take(self) -> RolloutRing:
+        """A ring that the caller cannot reach. One more stays in reserve, and the rest are given back."""
+        free = [each for each in self._rings if each.lease is None or each.lease.is_free()]
+        free.sort(key=lambda each: each.lease is None)
+        retired = [each for each in self._rings if each.lease is not None and each.lease.retired]
+        for each in free[2:] + retired:
+            self._rings.remove(each)
+            self._engine.drop_ring(each.id)
+        if free:
+            return free[0]
+        with explain_shortage():
+            ring = Ring(self._engine.obs_tree, self._engine.num_envs, self._depth)
+        lease = Lease() if len(self._rings) < MOST_LENT else None
+        self._rings.append(RolloutRing(self._engine.add_ring(ring), ring, lease))
+        return self._rings[-1]
+
+    def clear(self) -> None:
+        self._rings.clear()
