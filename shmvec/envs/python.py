@@ -39,11 +39,11 @@ class PythonBlock:
         built: dict[int, Any] = {}
         try:
             for factory in factories:
-                env = factory()
+                env = adapt(factory())
                 if id(core := getattr(env, "unwrapped", env)) in built:
                     raise MisfitError("two factories returned one and the same env; make each build its own")
                 built[id(core)] = core
-                self.envs.append(env := adapt(env))
+                self.envs.append(env)
                 metadata = dict(getattr(env, "metadata", None) or {})
                 mode = getattr(env, "render_mode", None)
                 self.specs.append(EnvSpec(env.observation_space, env.action_space, metadata, mode))

@@ -1,0 +1,69 @@
+"""The spaces of other libraries as Gymnasium's. They go by their attributes, so none is imported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shmvec.errors import MisfitError
+
+
+class Opaque(spaces.Space[Any]):
+    """Stands for a space that Gymnasium has no equal of. Its values do not go through shared memory."""
+
+    def __init__(self, original: Any = None) -> None:
+        super().__init__()
+        self.original = original
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return (getattr(self.original, "sample", None) or self.original.generate_value)()
+
+    def contains(self, x: Any) -> bool:
+        return not hasattr(self.original, "contains") or bool(self.original.contains(x))
+
+    def __repr__(self) -> str:
+        return f"Opaque({self.original!r})"
+
+
+def as_space(space: Any, name: str) -> spaces.Space[Any]:
+    """A space of gym or one shaped like it, or a nest of dm_env specs. Keys keep their order."""
+    if isinstance(space, spaces.Space):
+        return space
+    # Namedtuples that stand for one space are told from nests by their fields, so these come first.
+    if hasattr(space, "nvec"):
+        return spaces.MultiDiscrete(space.nvec, getattr(space, "dtype", np.int64))
+    if hasattr(space, "num_values"):
+        return spaces.Discrete(int(space.num_values))
+    if hasattr(space, "n"):
+        if getattr(space, "shape", None):
+            return spaces.MultiBinary(space.n)
+        return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+    if getattr(space, "shape", None) is not None and hasattr(space, "dtype"):
+        low = getattr(space, "low", getattr(space, "minimum", None))
+        high = getattr(space, "high", getattr(space, "maximum", None))
+        return array_space(space, low, high)
+    parts = getattr(space, "spaces", space)
+    if isinstance(parts, Mapping):
+        return spaces.Dict([(key, as_space(part, f"{name}[{key!r}]")) for key, part in parts.items()])
+    if isinstance(parts, list | tuple):
+        return spaces.Tuple([as_space(part, f"{name}[{index}]") for index, part in enumerate(parts)])
+    if hasattr(space, "sample"):
+        return Opaque(space)
+    raise MisfitError(f"{name} is {space!r}, but must be a space of Gymnasium or gym, or a dm_env spec")
+
+
+def array_space(like: Any, low: Any = None, high: Any = None) -> spaces.Space[Any]:
+    """A Box with the `shape` and `dtype` of `like`. A bound that is None is the dtype's own."""
+    shape, dtype = tuple(like.shape), np.dtype(like.dtype)
+    if dtype.kind not in "biuf":
+        return Opaque(like)
+    least: float
+    most: float
+    if dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        least, most = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    bounds = least if low is None else low, most if high is None else high
+    low, high = (np.full(shape, bound, dtype) for bound in bounds)
+    return spaces.Box(low, high, shape, dtype.type)
