@@ -1,0 +1,217 @@
+"""The drop-in for the Driver of embodied, which DreamerV3 trains with."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec.engine.engine import Engine
+from shmvec.engine.factories import check_factories
+from shmvec.engine.owner import EngineOwner
+from shmvec.engine.results import Tables
+from shmvec.envs.block import DISABLED
+from shmvec.envs.embodied import IRREGULAR, LOG, Irregular, Spec, make_embodied
+from shmvec.errors import ShmvecError
+from shmvec.layout.actions import as_array
+from shmvec.layout.records import Rows
+from shmvec.layout.tree import Array
+
+Policy = Callable[..., tuple[Any, Mapping[str, Any], Mapping[str, Any]]]
+Columns = dict[str, Any]
+
+_ABSENT = object()  # In the column of a log that only some envs gave.
+
+
+class Driver(EngineOwner):
+    """Runs a policy in envs, and tells callbacks of each transition. See docs/driver.md."""
+
+    def __init__(
+        self,
+        make_env_fns: Iterable[Callable[[], Any]],
+        parallel: bool = True,
+        *,
+        options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`options` are shmvec's. `kwargs` go to the policy and to every callback."""
+        self.parallel, self.kwargs = parallel, kwargs
+        self._engine = engine = Engine(
+            [functools.partial(make_embodied, factory) for factory in check_factories(make_env_fns)],
+            dict(options or {}) | ({} if parallel else {"num_workers": 0}),
+            autoreset_mode=DISABLED,
+            read_infos=_other_keys,
+            equal_spaces=(),
+        )
+        self.length = engine.num_envs
+        try:
+            self._spaces = engine.apply(_spaces_of, [()], engine.select(0))[0]
+        except BaseException:
+            engine.close()
+            raise
+        self._declared = {
+            leaf.path[0]: leaf for leaf in engine.action_tree.leaves if leaf.path[0] != IRREGULAR
+        }
+        self._ring_logs = [leaf.path[0] for leaf in engine.obs_tree.leaves if leaf.path[0].startswith(LOG)]
+        self._unsized = [leaf.path[0] for leaf in engine.obs_tree.leaves if leaf.dtype is None]
+        self.callbacks: list[Callable[..., object]] = []
+        self.reset()
+
+    @functools.cached_property
+    def obs_space(self) -> dict[str, Any]:
+        """That of env 0."""
+        return _as_elements(self._spaces[0])
+
+    @functools.cached_property
+    def act_space(self) -> dict[str, Any]:
+        """That of env 0."""
+        return _as_elements(self._spaces[1])
+
+    def reset(self, init_policy: Callable[[int], Any] | None = None) -> None:
+        """Make the next step begin an episode in every env, with the carry `init_policy(length)`."""
+        self._begin_episodes()
+        self.carry = None if init_policy is None else init_policy(self.length)
+
+    def on_step(self, callback: Callable[..., object]) -> None:
+        """After each step, call `callback(transition, env_index, **kwargs)` for each env in order."""
+        self.callbacks.append(callback)
+
+    def __call__(self, policy: Policy, steps: float = 0, episodes: float = 0) -> None:
+        """Run until this call has seen `steps` transitions over all envs, and `episodes` ends."""
+        while steps > 0 or episodes > 0:
+            episodes -= self._step(policy)
+            steps -= self.length
+
+    def _begin_episodes(self) -> None:
+        spaces = self._spaces[1].items()
+        self.acts: Columns = {key: np.zeros((self.length, *x.shape), x.dtype) for key, x in spaces}
+        self.acts["reset"] = np.ones(self.length, bool)
+        #: A step that the policy has yet to answer. It outlasts an error, so that no transition is lost.
+        self._unanswered: tuple[Columns, Columns] | None = None
+
+    def _step(self, policy: Policy) -> int:
+        """Returns how many episodes ended."""
+        obs, logs = self._unanswered = self._unanswered or self._observe()
+        last = obs["is_last"].astype(bool)
+        carry, actions, outputs = policy(self.carry, dict(obs), **self.kwargs)
+        if both := [key for key in outputs if key in actions]:
+            raise KeyClash(f"the policy returned {both} as both action and output; rename the output")
+        # Copies, since the policy may write its next result into the same arrays.
+        actions = {key: self._own_action(key, value) for key, value in actions.items() if key != "reset"}
+        outputs = {key: self._own_rows(key, value) for key, value in outputs.items() if self.callbacks}
+        if ended := int(np.count_nonzero(last)):
+            for column in actions.values():
+                column[last] = np.zeros((), column.dtype)
+        self.carry, self.acts, self._unanswered = carry, actions | {"reset": last}, None
+        if self.callbacks:
+            self._announce(obs | actions | outputs | logs, any(type(x) is list for x in logs.values()))
+        return ended
+
+    def _observe(self) -> tuple[Columns, Columns]:
+        """Step the envs. Returns what the policy sees, and the logs."""
+        try:
+            obs, *_, others = self._engine.step(self._outgoing())
+        except BaseException:
+            self._begin_episodes()  # The envs may have stepped unseen, and an episode must have no gap.
+            raise
+        for key in self._unsized:
+            obs[key] = _stack(obs[key])
+        logs = {key: obs.pop(key) for key in self._ring_logs}
+        for key in {key: None for other in others for key in other}:
+            values = [other.get(key, _ABSENT) for other in others]
+            if key.startswith(LOG):
+                logs[key] = _stack(values)
+            elif absent := [env for env, value in enumerate(values) if value is _ABSENT]:
+                self._begin_episodes()
+                raise ShmvecError(
+                    f"env {absent[0]}: the observation lacks {key!r}, which other envs gave; "
+                    f"only keys that start with {LOG!r} may come and go"
+                )
+            else:
+                obs[key] = _stack(values)
+        return obs, logs
+
+    def _outgoing(self) -> Columns:
+        acts, declared = self.acts, self._declared
+        if acts.keys() == declared.keys():
+            return acts | {IRREGULAR: None}
+        added, left_out = [key for key in acts if key not in declared], [*declared.keys() - acts.keys()]
+        fillers = {key: np.zeros((self.length, *declared[key].shape)) for key in left_out}
+        each = [
+            Irregular({key: acts[key][env].copy() for key in added}, left_out) for env in range(self.length)
+        ]
+        return acts | fillers | {IRREGULAR: each}
+
+    def _own_action(self, key: str, value: Any) -> Array:
+        column, leaf = as_array(value).copy(), self._declared.get(key)
+        expected = (self.length, *(leaf.shape if leaf and leaf.dtype is not None else column.shape[1:]))
+        if column.shape != expected:
+            raise ValueError(
+                f"the policy's action {key!r} has shape {column.shape}, but must have {expected}"
+            )
+        return column
+
+    def _own_rows(self, key: str, value: Any) -> Any:
+        """An output, which may be a nest of arrays [N, ...], as a sequence with an entry for each env."""
+        envs = range(self.length)
+        if isinstance(value, Mapping):
+            parts = {name: self._own_rows(f"{key}/{name}", part) for name, part in value.items()}
+            return [{name: rows[env] for name, rows in parts.items()} for env in envs]
+        if isinstance(value, list | tuple) and not any(map(np.isscalar, value)):
+            members = [self._own_rows(f"{key}/{index}", part) for index, part in enumerate(value)]
+            build = getattr(value, "_make", type(value))
+            return [build(rows[env] for rows in members) for env in envs]
+        column = as_array(value).copy()
+        if column.shape[:1] != (self.length,):
+            raise ValueError(
+                f"the policy's output {key!r} has shape {column.shape}, but needs a row for each of "
+                f"{self.length} envs"
+            )
+        return column
+
+    def _announce(self, columns: Columns, patchy: bool) -> None:
+        callbacks, kwargs = self.callbacks, self.kwargs
+        # Not strict: running an array's iterator to its end costs an exception.
+        for env, row in zip(range(self.length), zip(*columns.values())):  # noqa: B905
+            transition = dict(zip(columns, row))  # noqa: B905
+            if patchy:
+                transition = {key: value for key, value in transition.items() if value is not _ABSENT}
+            for callback in callbacks:
+                callback(transition, env, **kwargs)
+
+
+class KeyClash(ValueError, AssertionError):
+    """embodied's Driver asserts here."""
+
+
+def _other_keys(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> list[dict[str, Any]]:
+    infos = tables.info.values(rows)
+    if 1 in truncated.tobytes():  # Only a restart truncates here, and `is_first` tells of that.
+        for env in truncated.nonzero()[0]:
+            del infos[env]["restarted"]
+    return infos
+
+
+def _stack(values: Sequence[Any]) -> Any:
+    """An array [N, ...]; or a list, if the values are ragged or some are absent."""
+    if not any(value is _ABSENT for value in values):
+        try:
+            return np.array(values)
+        except ValueError:
+            pass
+    return [value if value is _ABSENT else np.asarray(value)[()] for value in values]
+
+
+def _spaces_of(adapter: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    return dict(adapter.env.obs_space), dict(adapter.env.act_space)
+
+
+def _as_elements(spaces: dict[str, Any]) -> dict[str, Any]:
+    """The spaces of a Gymnasium env stay plain records where `elements` is not installed."""
+    if not any(isinstance(space, Spec) for space in spaces.values()):
+        return spaces
+    try:
+        from elements import Space
+    except ImportError:
+        return spaces
+    return {key: Space(*spec) for key, spec in spaces.items()}

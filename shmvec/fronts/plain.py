@@ -1,0 +1,98 @@
+"""A vector env of flat float64 arrays, for hand-written envs and trainers with no Gymnasium in them."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shmvec.engine.engine import Engine
+from shmvec.engine.factories import check_factories
+from shmvec.engine.owner import EngineOwner
+from shmvec.engine.results import Tables
+from shmvec.envs import access
+from shmvec.envs.dialects import Adapter, Step, adapt
+from shmvec.errors import MisfitError
+from shmvec.layout.records import Rows
+from shmvec.layout.tree import Array
+
+_NO_INFO: dict[str, Any] = {}
+
+
+class PlainVecEnv(EngineOwner):
+    """`n` envs with observations of `obs_dim` numbers and actions of `act_dim`. See docs/plain.md.
+
+    Everything that it returns is the caller's to keep and to change.
+    """
+
+    def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Any) -> None:
+        factories = [functools.partial(_make_flat, factory) for factory in check_factories(env_fns)]
+        self._engine = engine = Engine(factories, options, read_infos=_cut_short, equal_spaces=())
+        self.n = engine.num_envs
+        self.obs_dim: int = engine.obs_tree.leaves[0].shape[0]
+        self.act_dim: int = math.prod(engine.action_tree.leaves[0].shape)
+
+    def reset(self, seed: int | Sequence[int | None] | None = None) -> Array:
+        """Returns float64 [n, obs_dim]. An integer `seed` gives env i `seed + i`."""
+        obs: Array = self._engine.reset(seed)[0]
+        return obs
+
+    def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[int, Array]]:
+        """Take actions [n, act_dim], and reset the envs that end.
+
+        Returns observations, float64 [n, obs_dim]; rewards, float64 [n]; terminated and truncated,
+        bool [n]; and by env index the last observation of each episode that was only truncated.
+        """
+        return self._engine.step(actions)
+
+    def get_attr(self, name: str) -> list[Any]:
+        """A copy of each env's attribute."""
+        return self._engine.apply(access.get, [(name,)] * self.n)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Give each env its own copy of `value`. It holds from the next step on, and across restarts."""
+        self._engine.apply(access.set_on_owner, [(name, value)] * self.n, key=name)
+
+
+class _Flat(Adapter):
+    """Observes a vector, and drops the infos, which nobody could read."""
+
+    def __init__(self, env: Any) -> None:
+        observed, acted = env.observation_space, env.action_space
+        if acted.shape is None:
+            raise MisfitError(f"PlainVecEnv needs actions that are one array, not {acted}; use ShmVectorEnv")
+        try:
+            size = spaces.flatdim(observed)
+        except (NotImplementedError, ValueError):
+            raise MisfitError(f"{observed} does not flatten to a vector; use ShmVectorEnv") from None
+        is_vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1
+        flatten = None if is_vector else functools.partial(spaces.flatten, observed)
+        super().__init__(env, spaces.Box(-np.inf, np.inf, (size,), np.float64), acted, _flatten=flatten)
+        # A closure, since attributes of a class that has `__getattr__` are slow to read.
+        vars(self)["step"] = _flat_step(env.step, flatten)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        obs, _ = self.env.reset() if seed is None else self.env.reset(seed=seed)
+        return self._flatten(obs) if self._flatten else obs, _NO_INFO
+
+
+def _make_flat(factory: Callable[[], Any]) -> _Flat:
+    return _Flat(adapt(factory()))
+
+
+def _flat_step(step: Callable[[Any], Step], flatten: Callable[[Any], Any] | None) -> Callable[[Any], Step]:
+    def flat_step(action: Any) -> Step:
+        obs, reward, terminated, truncated, _ = step(action)
+        return flatten(obs) if flatten else obs, reward, terminated, truncated, _NO_INFO
+
+    return flat_step
+
+
+def _cut_short(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> dict[int, Array]:
+    if 1 not in truncated.tobytes():
+        return {}
+    envs = (truncated & ~terminated).nonzero()[0]
+    finals = zip(envs.tolist(), tables.final_obs.values(envs), strict=True)
+    return {env: np.asarray(obs, np.float64) for env, obs in finals}
