@@ -24,12 +24,15 @@ if TYPE_CHECKING:
     from shmvec.fronts.plain import PlainVecEnv as PlainVecEnv
     from shmvec.fronts.sb3 import ShmVecEnv as ShmVecEnv
     from shmvec.fronts.vector import ShmVectorEnv as ShmVectorEnv
+    from shmvec.jit.env import CompiledEnv as CompiledEnv
     from shmvec.jit.gae import gae as gae
+    from shmvec.jit.trig import sincos as sincos
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Batch": "engine.results",
+    "CompiledEnv": "jit.env",
     "Driver": "fronts.driver",
     "EnvTimeoutError": "errors",
     "MultiAgentVecEnv": "fronts.multi_agent",
@@ -46,6 +49,7 @@ _HOMES = {
     "WorkerDiedError": "errors",
     "gae": "jit.gae",
     "make_vec": "fronts.make",
+    "sincos": "jit.trig",
 }
 
 __all__ = list(_HOMES)

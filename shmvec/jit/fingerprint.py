@@ -1,0 +1,106 @@
+"""Names a function by everything that its compiled code depends on.
+
+numba's own cache looks only at the file that holds a function. It would serve stale code once a
+helper or a constant changed elsewhere, and has no file to look at in a notebook.
+"""
+
+import dis
+import enum
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import is_jitted
+
+from shmvec.errors import ShmvecError
+
+# What comes from these changes only with the versions of Python, numba and numpy.
+_LIBRARIES = {"builtins", "cmath", "math", "_operator", "operator", "numba", "numpy"}
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, numba.types.Type)
+
+
+class _Opaque(Exception):
+    """A value whose effect on compiled code cannot be told from the outside."""
+
+
+def fingerprint(function: FunctionType, *extras: Any) -> str | None:
+    """A digest that changes whenever the compiled code might; None if there is no telling.
+
+    Raises `ShmvecError` if the function draws from a global random generator.
+    """
+    try:
+        parts = [*_function(function, [function]), *_value(extras, [])]
+    except _Opaque:
+        return None
+    parts += sys.version, numba.__version__, np.__version__
+    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
+
+
+def _function(function: FunctionType, seen: list[Any]) -> Iterator[Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    scope = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
+    yield from _value(function.__defaults__, seen)
+    yield from _code(function.__code__, scope, seen)
+
+
+def _code(code: CodeType, scope: dict[str, Any], seen: list[Any]) -> Iterator[Any]:
+    yield code.co_code, code.co_names, code.co_varnames, code.co_argcount
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code(constant, scope, seen)
+        else:
+            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
+    for name, value in _references(code, scope):
+        if isinstance(getattr(value, "__self__", None), np.random.RandomState | random.Random):
+            raise ShmvecError(
+                f"{code.co_name} calls {name}, whose numbers all envs of a process share, so seeds would "
+                "not reproduce; draw from the `rng` argument"
+            )
+        yield from _value(value, seen)
+
+
+def _references(code: CodeType, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The outer variables that `code` reads, followed through modules: `np.pi` is the number."""
+    found: tuple[str, Any] | None = None
+    for instruction in dis.get_instructions(code):
+        operation, name = instruction.opname, instruction.argval
+        if found and isinstance(found[1], ModuleType) and operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            found = f"{found[0]}.{name}", getattr(found[1], name, None)
+        elif operation != "EXTENDED_ARG":
+            if found:
+                yield found
+            outer = operation in ("LOAD_GLOBAL", "LOAD_DEREF") and name in scope
+            found = (name, scope[name]) if outer else None
+
+
+def _value(value: Any, seen: list[Any]) -> Iterator[Any]:
+    if isinstance(value, enum.Enum):
+        raise _Opaque
+    if isinstance(value, np.ndarray | np.generic):
+        yield repr(value.dtype), value.shape, hashlib.blake2b(value.tobytes()).digest()
+    elif isinstance(value, _PLAIN):
+        yield repr(value)
+    elif isinstance(value, tuple):
+        yield len(value), getattr(value, "_fields", None)
+        for item in value:
+            yield from _value(item, seen)
+    elif is_jitted(value) and value in seen:
+        yield seen.index(value)
+    elif is_jitted(value):
+        seen.append(value)
+        yield repr([value.targetoptions, value.locals, None if value._can_compile else value.signatures])
+        yield from _function(value.py_func, seen)
+    elif isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
+        yield value.__name__
+    elif callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES:
+        name = getattr(value, "__qualname__", None)
+        if getattr(sys.modules.get(value.__module__), str(name), None) is not value:
+            raise _Opaque  # An object that the library made for the user.
+        yield value.__module__, name
+    else:
+        raise _Opaque

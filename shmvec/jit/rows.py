@@ -1,0 +1,152 @@
+"""Many copies of a compiled env, a row for each."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+
+from shmvec.envs.block import EnvsFailed, for_each_env
+from shmvec.errors import MisfitError
+from shmvec.jit import episodes, fields
+from shmvec.jit.episodes import NEVER_RESET, UNDER_WAY
+from shmvec.jit.streams import seed_stream, unseeded_streams
+from shmvec.layout.tree import Array, Leaf
+
+if TYPE_CHECKING:
+    from shmvec.jit.env import CompiledEnv
+
+
+class EnvRows:
+    """`rows` are ascending int64 arrays. A method that an env made fail raises `EnvsFailed`."""
+
+    def __init__(self, env: "CompiledEnv", count: int) -> None:
+        self.env, self._loops = env, env._loops
+        self.states, self.params = env._state.repeat(count), env._params.repeat(count)
+        self.phases = np.full(count, NEVER_RESET, np.uint8)
+        self.running = np.zeros(1, np.int64)  #: The row in progress.
+        self.all = np.arange(count)
+        self._streams = unseeded_streams(count)
+        self._elapsed = np.zeros(count, np.int64)
+        self._limit = env.max_episode_steps or np.iinfo(np.int64).max
+        self._seen = self.states.view(self._loops.seen)
+        self._actions = _Actions(env.action_space, self._loops.action, count)
+        self._one_run, self._runs = np.array([[0, count]], np.uint64), np.zeros((count, 2), np.uint64)
+        self._due, self._ended = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self._all_under_way = np.full(count, UNDER_WAY, np.uint8)
+
+    def reset(self, rows: Array, seeds: Sequence[Any] = (), options: Sequence[Any] = ()) -> None:
+        """Begin episodes. `seeds` and `options` are empty, or have an entry or None for each row."""
+        for row, seed in zip(rows.tolist() if seeds else (), seeds, strict=True):
+            if seed is not None:
+                seed_stream(self._streams, row, seed)
+        self._draw_starts(rows, options)
+        self._elapsed[rows], self.phases[rows] = 0, UNDER_WAY
+
+    def step(
+        self,
+        rows: Array,
+        actions: Array,
+        outcome: tuple[Array, Array, Array],
+        after_end: int = UNDER_WAY,
+        options: Mapping[int, Any] | None = None,
+    ) -> Array:
+        """Step `rows`; those that are due are reset instead, with their `options`.
+
+        `outcome` takes the rewards and both flags. Returns the rows whose episode ended, which get the
+        phase `after_end`. That array is good until the next step.
+        """
+        run_count, due_count = episodes.find_runs(rows, self.phases, self._runs, self._due)
+        taken = self._actions.take(rows, actions, self.phases)
+        self._run(self._loops.step, self._runs[:run_count], self.states, taken, self._streams, *outcome[:2])
+        if due_count:
+            due = self._due[:due_count]
+            self._draw_starts(due, [options.get(row) for row in due.tolist()] if options else ())
+        count = episodes.settle(
+            rows, self.phases, self._elapsed, self._limit, after_end, *outcome, self._ended
+        )
+        return self._ended[:count]
+
+    def observe(self, rows: Array, obs: Array) -> None:
+        """Write into these rows of `obs`, which is contiguous and has a row for every env."""
+        runs = self._one_run
+        if len(rows) < len(self.all):
+            runs = self._runs[: episodes.find_runs(rows, self._all_under_way, self._runs, self._due)[0]]
+        self._run(self._loops.observe, runs, self._seen, np.frombuffer(obs, self._loops.obs))
+
+    def require_reset(self, rows: Array) -> None:
+        if len(unborn := rows[self.phases[rows] == NEVER_RESET]):
+            raise EnvsFailed({unborn.item(0): ResetNeeded("the env was never reset; call reset first")})
+
+    def cancel_due(self) -> None:
+        self.phases[self.phases != NEVER_RESET] = UNDER_WAY
+
+    def _draw_starts(self, rows: Array, options: Sequence[Any]) -> None:
+        if all(given is None for given in options):
+            return self._run(self._loops.reset, rows, self.states, self._streams)
+        usual = self.params[rows]
+        try:
+            listed = rows.tolist()
+            for_each_env(self._apply_options, listed, list(zip(listed, options, strict=True)))
+            self._run(self._loops.reset, rows, self.states, self._streams)
+        finally:
+            for name in self.env.reset_options:
+                self.params[name][rows] = usual[name]
+
+    def _apply_options(self, row_and_options: tuple[int, Any]) -> None:
+        row, options = row_and_options
+        known = self.env.reset_options
+        if options is not None and not (isinstance(options, Mapping) and set(options) <= set(known)):
+            raise ValueError(f"the reset options are {options!r}, but the env takes only {list(known)}")
+        for name, value in (options or {}).items():
+            fields.assign(self.params, row, name, value)
+
+    def _run(self, loop: Any, rows: Array, states: Array, *columns: Array) -> None:
+        try:
+            loop(rows, self.running, states, self.params, *columns)
+        except Exception as error:
+            raise EnvsFailed({self.running.item(): error}) from None
+
+
+class _Actions:
+    """Actions as the kernel takes them: contiguous, in int64 or float64, and in range if they are discrete."""
+
+    def __init__(self, space: Any, record: np.dtype[Any], count: int) -> None:
+        self._space, self._records = space, np.zeros(count, record)
+        self._values = self._records["value"]
+        self._leaf = Leaf((), "the action", self._values.dtype, self._values.shape[1:])
+        self._bounds: tuple[Array, ...] = ()
+        if not isinstance(space, spaces.Box):
+            low = getattr(space, "start", 0)
+            size = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+            edges = low, low + np.int64(space.n if size is None else size) - 1
+            self._low, self._high = (np.full_like(self._values, edge) for edge in edges)
+            self._values[:] = self._low
+            self._bounds = self._values.reshape(-1), self._low.reshape(-1), self._high.reshape(-1)
+
+    def take(self, rows: Array, column: Array, phases: Array) -> Array:
+        """Envs that are not under way ignore their actions, so theirs may be anything."""
+        values = self._values
+        if column.dtype.kind in "bi" or column.dtype.kind == values.dtype.kind:
+            values[... if len(rows) == len(values) else rows] = column
+        else:
+            acting = phases[rows] == UNDER_WAY
+            values[rows[acting]] = self._convert(rows[acting], column[acting])
+        if self._bounds and episodes.any_outside(*self._bounds):
+            outside = ((values < self._low) | (values > self._high)).reshape(len(values), -1).any(axis=1)
+            guilty = np.flatnonzero(outside & (phases == UNDER_WAY))
+            errors = {
+                row: MisfitError(f"the action is {values[row]}, which is not in {self._space}")
+                for row in guilty[:1].tolist()
+            }
+            values[outside] = self._low[outside]
+            if errors:
+                raise EnvsFailed(errors)
+        return self._records
+
+    def _convert(self, rows: Array, column: Array) -> Any:
+        try:
+            return self._leaf.cast(column)
+        except MisfitError:
+            return for_each_env(self._leaf.conform, rows.tolist(), list(column))
