@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+from shmvec.engine import faults
 from shmvec.engine import worker as worker_module
 from shmvec.engine.factories import (
     Factory,
@@ -15,7 +16,6 @@ from shmvec.engine.factories import (
     pack_factories,
     pack_registry,
 )
-from shmvec.engine.faults import unwrap_start_failure
 from shmvec.engine.handles import InlineWiring, InlineWorker, ProcessWorker, Wiring
 from shmvec.engine.options import Options, check_seconds, split_evenly
 from shmvec.envs.block import EnvSpec
@@ -85,7 +85,7 @@ class Supervisor:
         if len(self._inline) < len(self.splits):
             self._pack()
         try:
-            with unwrap_start_failure():
+            with faults.unwrap_start_failure():
                 self._start(range(len(self.splits)))
             for index, envs in enumerate(self.splits):
                 specs = self.workers[index].specs or []
@@ -120,14 +120,14 @@ class Supervisor:
                 "restarting worker %d (%d of %d): %s", worker, total, self._options.max_restarts, reason
             )
         self.restarts[worker] = generation
-        self.replace(worker)
+        self.replace([worker])
         return True
 
-    def replace(self, worker: int) -> None:
-        """End a worker and start another, whatever `max_restarts` says. Raises `StartFailed`."""
-        for error in _stop([self.workers[worker]], CLOSE_SECONDS):
-            log.warning("an env of worker %d could not close: %r", worker, error)
-        self._start([worker])
+    def replace(self, workers: Sequence[int]) -> None:
+        """End these workers and start others, whatever `max_restarts` says. Raises `StartFailed`."""
+        for error in _stop([self.workers[worker] for worker in workers], CLOSE_SECONDS):
+            log.warning("an env of a failed worker could not close: %s", faults.headline(error))
+        self._start(workers)
 
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
         """Give the envs `timeout` seconds in all to close, then kill what is left."""
@@ -181,6 +181,7 @@ class Supervisor:
             self._registry,
             options.worker_threads if self._start_method else None,
             options.core_of(index),
+            options.home_of(index, len(self.splits)),
             self._cwd,
             self._session_codec,
         )
