@@ -61,6 +61,15 @@ def make_pong(**options) -> gym.Env:
     return gym.make("ALE/Pong-v5", **options)
 
 
+def make_straggler() -> gym.Env:
+    return Synthetic(work=0.5e-3, stall=20e-3, stall_chance=1 / 50)
+
+
+def make_sleeper() -> gym.Env:
+    """Stands for an env that only waits for a simulator."""
+    return Synthetic(stall=5e-3, stall_chance=1)
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -69,6 +78,6 @@ WORKLOADS = {
         Workload("cartpole", partial(gym.make, "CartPole-v1"), 64),
         Workload("cheetah", partial(gym.make, "HalfCheetah-v5"), 16),
         Workload("pong", make_pong, 16),
-        Workload("straggler", partial(Synthetic, work=0.5e-3, stall=20e-3, stall_chance=1 / 50), 16),
+        Workload("straggler", make_straggler, 16),
     )
 }

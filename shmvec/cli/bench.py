@@ -8,17 +8,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from shmvec.cli import bench_view
 from shmvec.cli.arguments import duration, output_file, whole_number
-from shmvec.cli.contenders import EnvFn
 from shmvec.cli.lineup import LABELS, SB3, describe_machine, installed_versions, run_lineup, summary
-from shmvec.cli.loading import ENV_HELP, load_factory
+from shmvec.cli.loading import ENV_HELP, as_gymnasium, load_factory
 from shmvec.cli.measure import PAUSE_SECONDS, ROUNDS, SLICE_SECONDS
 from shmvec.cli.report import Report, progress
 from shmvec.cli.sizing import EnvCost, probe
-from shmvec.envs.dialects import adapt
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 
@@ -38,12 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=duration, default=14.0, metavar="S", help="time to measure for (default: 14)")
     add("--no-sb3", action="store_true", help="leave Stable-Baselines3 out although it is installed")
     add("--plot", type=_plot_file, metavar="FILE", help="draw the result to a .png, .svg or .pdf file")
+    add("--trace", type=output_file, metavar="FILE", help="write a timeline of the workers, for Perfetto")
 
 
 def run(args: argparse.Namespace) -> Report:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise ShmvecError("--plot needs matplotlib, which is the `plot` extra: pip install matplotlib")
-    fn = partial(_as_gymnasium, load_factory(args.env))
+    fn = partial(as_gymnasium, load_factory(args.env))
     with_sb3 = not args.no_sb3 and importlib.util.find_spec("stable_baselines3") is not None
     cost = probe(fn)
     plan = make_plan(
@@ -64,6 +62,7 @@ def run(args: argparse.Namespace) -> Report:
             seconds=plan.slice_seconds,
             timeout=120 + 20 * plan.num_envs * (cost.start_seconds + cost.step_seconds),
             quiet=False,
+            trace=args.trace,
             on_slice=advance,
         )
     measured = {name: summary(outcome.results, name) for name in outcome.results.slices}
@@ -157,15 +156,6 @@ def make_plan(
         rounds=rounds,
         slice_seconds=max(turns / rounds - PAUSE_SECONDS, PAUSE_SECONDS),
     )
-
-
-def _as_gymnasium(factory: EnvFn) -> Any:
-    """The alternatives know only Gymnasium's dialect."""
-    env = factory()
-    try:
-        return adapt(env)
-    except TypeError as error:
-        raise ShmvecError(str(error)) from None
 
 
 def _plot_file(text: str) -> Path:

@@ -12,6 +12,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -60,6 +61,12 @@ class VectorContender:
 
     def __call__(self, seconds: float) -> Slice:
         return self._turn(seconds)
+
+    def trace(self, path: Path, seconds: float) -> None:
+        """For shmvec's own: write the timeline of a reset and a turn."""
+        with self.envs.trace(path):
+            self.envs.reset()
+            self._turn(seconds)
 
     def time_split(self, seconds: float) -> dict[str, float]:
         """For shmvec's own: the shares of a step's time, from a turn that reads `stats()` after each step.

@@ -50,9 +50,13 @@ def run_lineup(
     seconds: float = SLICE_SECONDS,
     timeout: float = 120,
     quiet: bool = True,
+    trace: Path | None = None,
     on_slice: Callable[[], object] = lambda: None,
 ) -> Outcome:
-    """Measure shmvec and those of `LABELS` that are in `names`, each with its default arguments."""
+    """Measure shmvec and those of `LABELS` that are in `names`, each with its default arguments.
+
+    The `trace` is of a turn of its own, after the others, so that it changes no figure.
+    """
     with contextlib.ExitStack() as stack:
 
         def host(quiet: bool = True) -> Host:
@@ -79,6 +83,8 @@ def run_lineup(
         results, failures = interleave_survivors(
             chosen, ["shmvec"], rounds=rounds, seconds=seconds, on_slice=on_slice
         )
+        if trace is not None:
+            ours.call("trace", trace, 4 * seconds)
         return Outcome(results, failures, ours.call("time_split", 2 * seconds))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import json
 import operator
 import os
 import sys
@@ -14,6 +15,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from shmvec.envs.dialects import adapt
 from shmvec.errors import ShmvecError
 
 ENV_HELP = "a Gymnasium id (CartPole-v1), or module:factory for a function or class that makes an env"
@@ -50,6 +52,25 @@ def load_factory(name: str) -> EnvFactory:
     return EnvFactory(name)
 
 
+def as_gymnasium(factory: Callable[[], Any]) -> Any:
+    """The factory's env in Gymnasium's dialect, for code that knows no other."""
+    env = factory()
+    try:
+        return adapt(env)
+    except TypeError as error:
+        raise ShmvecError(str(error)) from None
+
+
+def factory_source(name: str) -> tuple[list[str], str]:
+    """The modules to import, and an expression for the factory that `name` stands for."""
+    module_name, _, target = name.rpartition(":")
+    if module_name and _attribute(importlib.import_module(module_name), target) is not None:
+        return [module_name], f"{module_name}.{target}"
+    # With a module before the id, `gymnasium.make` imports it, in each worker too.
+    family = next((f"{module}:" for prefixes, module, _ in _FAMILIES if name.startswith(prefixes)), "")
+    return ["gymnasium"], f"lambda: gymnasium.make({json.dumps(family + name, ensure_ascii=False)})"
+
+
 def _resolve(name: str) -> Callable[[], Any]:
     module_name, colon, target = name.rpartition(":")
     if not colon:
@@ -60,13 +81,19 @@ def _resolve(name: str) -> Callable[[], Any]:
     if not all(part.isidentifier() for part in module_name.split(".")):
         raise ShmvecError(f"{module_name!r} is no module name; write my_package.envs:make_env, not a path")
     module = _import(module_name, "install it, or run from the folder that holds it")
-    try:
-        factory: Callable[[], Any] = operator.attrgetter(target)(module)
-    except AttributeError:
+    factory: Callable[[], Any] | None = _attribute(module, target)
+    if factory is None:
         return _registered(target, f"module {module_name!r} has no {target!r}, and that is an ")
     if not callable(factory):
         raise ShmvecError(f"{name} is of type {type(factory).__name__}; name a function that makes an env")
     return factory
+
+
+def _attribute(module: ModuleType, path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(module)
+    except AttributeError:
+        return None
 
 
 def _registered(env_id: str, context: str) -> Callable[[], Any]:

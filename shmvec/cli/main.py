@@ -30,6 +30,9 @@ from shmvec.errors import ShmvecError
 
 COMMANDS = {
     "bench": "measure shmvec on an env, beside the usual alternatives",
+    "tune": "find the best env count, worker count and batch size for an env",
+    "serve": "keep envs loaded, for trainers to attach to with shmvec.connect",
+    "status": "show the running servers, their speed and their trainers",
 }
 
 
@@ -63,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.json:
         print(json.dumps(report.data, indent=2))
     else:
-        Console(markup=False, highlight=False, emoji=False).print(report.text)
+        Console(markup=False, highlight=False, emoji=False).print(report.text, crop=False)
     return report.status
 
 

@@ -21,17 +21,18 @@ class Report:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: float | None) -> Iterator[Callable[[], None]]:
-    """A bar on stderr, and the function that advances it by one. Off a terminal, the label is printed once.
+def progress(label: str, total: float | None) -> Iterator[Callable[..., None]]:
+    """A bar on stderr, and the function that advances it: by one, or to the amount that it is given.
 
     The bar is drawn only when advanced: a drawing thread would take time from what is being measured.
+    Off a terminal, the label is printed once.
     """
     console = Console(stderr=True)
     if not console.is_terminal:
         console.out(label, highlight=False)
-        yield lambda: None
+        yield lambda to=None: None
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
         task = bar.add_task(label, total=total)
-        yield lambda: bar.update(task, advance=1, refresh=True)
+        yield lambda to=None: bar.update(task, advance=1, completed=to, refresh=True)

@@ -22,10 +22,17 @@ class EnvCost:
     env_bytes: int  #: Of each further env.
     start_seconds: float  #: To build and reset each further env.
     step_seconds: float
+    cpu_share: float = 1.0  #: Of that time, how much it computes rather than waits.
+    import_seconds: float = 0.0  #: What the first env of a process takes beyond the others.
+    import_bytes: int = 0  #: Likewise.
 
     def memory(self, envs: int, processes: int = 1, forks: int = 0) -> int:
         """About the bytes that `envs` envs need, in so many fresh and so many forked processes."""
         return envs * self.env_bytes + processes * self.process_bytes + forks * FORK_BYTES
+
+    def pool_memory(self, envs: int, workers: int) -> int:
+        """The same for a pool whose workers are forked, and then each load the env's libraries."""
+        return self.memory(envs, 1, workers) + workers * self.import_bytes
 
 
 def probe(fn: EnvFn) -> EnvCost:
@@ -49,21 +56,32 @@ def _probe(fn: EnvFn) -> EnvCost:
             env.reset()
             return env
 
+        bare_bytes, began = memory().rss, time.perf_counter()
         start()  # The first one pays for the imports.
+        first_seconds = time.perf_counter() - began
         process_bytes, began = memory().rss, time.perf_counter()
         env = start()
         start_seconds = time.perf_counter() - began
-        steps, stepping, deadline = 0, 0.0, time.perf_counter() + 0.1
-        while not steps or time.perf_counter() < deadline:
+        steps, stepping, cpu_began, loop_began = 0, 0.0, time.process_time(), time.perf_counter()
+        while not steps or time.perf_counter() < loop_began + 0.1:
             action, began = env.action_space.sample(), time.perf_counter()
             observation, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
             steps, stepping = steps + 1, stepping + time.perf_counter() - began
+        cpu_share = (time.process_time() - cpu_began) / (time.perf_counter() - loop_began)
         # A simulator may be a process of the env's own; and a vector env holds several of each observation.
         helpers = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
         env_bytes = max(memory().rss - process_bytes, 0) + helpers // 2 + 8 * _size_of(observation)
-    return EnvCost(process_bytes, env_bytes, start_seconds, stepping / steps)
+    return EnvCost(
+        process_bytes,
+        env_bytes,
+        start_seconds,
+        stepping / steps,
+        cpu_share=min(max(cpu_share, 1e-3), 1.0),
+        import_seconds=max(first_seconds - start_seconds, 0.0),
+        import_bytes=max(process_bytes - bare_bytes - env_bytes, 0),
+    )
 
 
 def _size_of(value: object) -> int:

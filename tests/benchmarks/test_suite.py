@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import footprint, scale, targets
+from benchmarks import footprint, scale, targets, tuning
 from benchmarks.workloads import WORKLOADS, Synthetic
 from shmvec.cli.lineup import Outcome
 from shmvec.cli.measure import Results, Slice, Spread
@@ -50,6 +50,21 @@ def test_a_missed_target_is_shown_and_fails_the_command(monkeypatch, capsys):
     quick = ["--runs", "1", "--rounds", "1", "--slice", "0.01"]
     assert targets.main(["null", "--against", "sync", "--json", *quick]) == 1
     assert "1e+09 MISSED" in targets.tables(json.loads(capsys.readouterr().out))
+
+
+def test_tune_is_judged_against_the_fastest_of_the_final():
+    assert tuning.judge({"a": [8, 16, 9], "b": [10, 20, 5], "c": [1, 1, 99]}, "a") == (
+        "b",
+        Spread(0.8, 0.8, 1.3),
+    )
+    assert tuning.judge({"a": [8], "b": [7]}, "a") == ("a", Spread(1, 1, 1))
+
+
+def test_a_slow_tune_fails_the_command(monkeypatch, capsys):
+    poor = {"best": {"num_envs": 1, "num_workers": 0, "batch_size": 1}, "max_envs": 1, "tried": [{}]}
+    monkeypatch.setattr(tuning, "tune", lambda env, options: (poor, 61))
+    assert tuning.main(["sleeper", "--rounds", "1", "--slice", "0.001"]) == 1
+    assert "1 of 2" in (out := capsys.readouterr().out) and "61 MISSED" in out
 
 
 def test_growth_sees_a_leak():
