@@ -195,7 +195,10 @@ def _worker_count(factories: Sequence[Factory], options: Options) -> int:
         return options.num_workers
     maker = common_block_factory(factories)
     cores = linux.usable_cores()
-    return maker.default_workers(len(factories), cores) if maker else cores
+    if maker is None:
+        return cores
+    needs_process = options.step_timeout is not None or options.max_restarts > 0
+    return max(maker.default_workers(len(factories), cores), int(needs_process))
 
 
 def _stop(workers: list[Any], timeout: float) -> list[Exception]:
