@@ -5,9 +5,10 @@ fault, an interrupt) the lap is handed over to the links as ordinary jobs, and t
 """
 
 from collections.abc import Sequence
+from time import perf_counter_ns
 
 from shmvec.engine.link import Job, Link
-from shmvec.engine.protocol import DEPTH, FINISHED, ISSUED, MAILED, QUEUE
+from shmvec.engine.protocol import CROWDED, DEPTH, FINISHED, ISSUED, ISSUED_AT, MAILED, QUEUE
 from shmvec.ipc.semaphore import BusyError, spin_until
 
 
@@ -30,13 +31,15 @@ class Lane:
     def run(self, order: int) -> Sequence[Job]:
         """Run a lap. Returns the jobs that the caller still has to wait for; usually none."""
         lap, self.lap = self.lap, 0
+        now = perf_counter_ns()
         self.running = lap, order  # The commit.
         for words, base, _, link in self._tracks:
             words[QUEUE + 2 * ((base + lap) % DEPTH)] = order
+            words[ISSUED_AT] = now
             words[ISSUED] = base + lap
             link.wake()
         for words, base, mailed, link in self._tracks:
-            if not spin_until(words, FINISHED, base + lap) or words[MAILED] != mailed:
+            if words[CROWDED] or not spin_until(words, FINISHED, base + lap) or words[MAILED] != mailed:
                 return self.hand_over(link)
             try:
                 link.take_token(0)

@@ -140,6 +140,7 @@ class Link:
         words, entry = self.words, p.QUEUE + 2 * (job.seq % p.DEPTH)
         words[entry] = job.order
         words[entry + 1] = job.ticket
+        words[p.ISSUED_AT] = time.perf_counter_ns()
         words[p.ISSUED] = job.seq
         self.wake()
 
@@ -169,7 +170,7 @@ class Link:
     def reap(self) -> bool:
         """Wait one slice at most for the oldest job. Returns whether it is done."""
         words, seq = self.words, self.jobs[0].seq
-        seen = spin_until(words, p.FINISHED, seq)
+        seen = words[p.FINISHED] >= seq or (not words[p.CROWDED] and spin_until(words, p.FINISHED, seq))
         if not (seen and self._done.take()):
             if self._done.take_interruptibly(SLICE_SECONDS):
                 seen = words[p.FINISHED] >= seq

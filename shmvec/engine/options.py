@@ -78,6 +78,11 @@ class Options:
         cores = linux.allowed_cores()
         return cores[worker % len(cores)] if self.pin_workers else None
 
+    def home_of(self, worker: int, workers: int) -> int | None:
+        """Only if there is a worker for each core: any number of such pools then load all cores alike."""
+        cores = linux.allowed_cores()
+        return cores[worker] if workers == len(cores) > 1 and not self.pin_workers else None
+
 
 def split_evenly(count: int, parts: int) -> list[range]:
     """Consecutive ranges that cover `count`, and differ in length by at most one."""

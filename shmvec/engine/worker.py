@@ -17,6 +17,7 @@ from shmvec.engine import protocol as p
 from shmvec.engine.factories import Factory, build_block, unpack_factories, unpack_registry
 from shmvec.engine.protocol import Line
 from shmvec.engine.session import Session
+from shmvec.engine.waiter import Waiter
 from shmvec.envs.block import Block, EnvSpec
 from shmvec.envs.spaces import same_space
 from shmvec.ipc import linux
@@ -24,9 +25,7 @@ from shmvec.ipc.channel import Channel, ChannelClosed, Message
 from shmvec.ipc.codec import WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
-from shmvec.ipc.semaphore import Semaphore, spin_until
-
-_IDLE_SECONDS = 0.25  # How soon a sleeping worker notices a lost token, or a client that has gone.
+from shmvec.ipc.semaphore import Semaphore
 
 
 class Launch(NamedTuple):
@@ -34,7 +33,8 @@ class Launch(NamedTuple):
     factories: list[bytes] | None  #: None if the worker inherits them by fork.
     registry: list[bytes]
     threads: int | None  #: Given if libraries may have been loaded before the environment could tell them.
-    core: int | None
+    core: int | None  #: Where it is pinned.
+    home: int | None  #: Where it prefers to be: see `Waiter`.
     cwd: str  #: As it was when the pool was made.
     codec: str  #: "module:class" of the worker's codec in sessions.
 
@@ -118,24 +118,12 @@ def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descr
         words = memoryview(Segment(control).memory).cast("q")
         session = Session(block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)())
         stack.callback(vars(session).clear)  # Its cycles would keep every past client's rings mapped.
+        waiter = Waiter(words, go, channel, launch.home)
         while not words[p.DISMISSED]:
-            seq = words[p.FINISHED] + 1
-            if not (spin_until(words, p.ISSUED, seq) and go.take()):
-                _sleep_until(words, seq, go, channel)
+            waiter.wait(words[p.FINISHED] + 1)
             order = session.run_next()
             done.post()
             if order & p.BELL or not order:
                 linux.ring_bell(bell.fileno())
             if not order:
                 return
-
-
-def _sleep_until(words: memoryview, seq: int, go: Semaphore, channel: Channel) -> None:
-    """Take job `seq`'s token, or do without if the job has stood in the queue for a whole wait."""
-    while True:
-        issued = words[p.ISSUED] >= seq
-        if (go.take(_IDLE_SECONDS) or issued) and words[p.ISSUED] >= seq:
-            return
-        channel.peek()  # Raises if the client has gone.
-        if words[p.DISMISSED]:
-            raise ChannelClosed

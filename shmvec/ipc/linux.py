@@ -1,11 +1,14 @@
 """Every call that only Linux has. A port to another system starts and ends here."""
 
+import contextlib
+import ctypes
 import math
 import os
 import signal
 import socket
 import struct
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shmvec.errors import ShmvecError
@@ -86,6 +89,23 @@ def allowed_cores() -> list[int]:
 
 def pin_to(core: int) -> None:
     os.sched_setaffinity(0, {core})
+
+
+#: The core that this thread is running on.
+current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu
+
+
+@contextlib.contextmanager
+def held_to(core: int) -> Iterator[None]:
+    """Move this thread to `core`, if it may use that, and keep it there for the length of the block."""
+    allowed = os.sched_getaffinity(0)
+    if core in allowed:
+        pin_to(core)
+    try:
+        yield
+    finally:
+        if os.sched_getaffinity(0) == {core}:  # Or somebody has set it meanwhile, and theirs stands.
+            os.sched_setaffinity(0, allowed)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

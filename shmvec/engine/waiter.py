@@ -1,0 +1,65 @@
+"""How a worker waits for its next job, and on which core."""
+
+import contextlib
+from os import sched_yield
+from time import perf_counter_ns
+
+from shmvec.engine.protocol import BELL, CROWDED, DEPTH, DISMISSED, ISSUED, ISSUED_AT, QUEUE
+from shmvec.ipc import linux
+from shmvec.ipc.channel import Channel, ChannelClosed
+from shmvec.ipc.semaphore import Semaphore, spin_until
+
+_IDLE_SECONDS = 0.25  # How soon a sleeping worker notices a lost token, or a client that has gone.
+_LATE_NS, _AGAIN_NS, _CROWDED_NS = 1_000_000, 20_000_000, 250_000_000
+
+
+class Waiter:
+    """Spins briefly, then sleeps. Two refinements keep the scheduler from undoing that.
+
+    With a worker for each core, the scheduler sees one busy process too many, and often leaves a
+    core to the waiting caller and two workers on another. So such a worker has a `home`, where it
+    is woken and to which it returns. It is never pinned while its envs run.
+
+    A yield hands an unrelated busy process a whole time slice, whereas a sleeper that is woken takes
+    the core from it. So a worker that is repeatedly late for its job stops yielding for a while.
+    """
+
+    def __init__(self, words: memoryview, go: Semaphore, channel: Channel, home: int | None) -> None:
+        self._words, self._go, self._channel, self._home = words, go, channel, home
+        self._late_at = self._crowded_until = 0
+
+    def wait(self, seq: int) -> None:
+        """Return once job `seq` is in the queue."""
+        words = self._words
+        if self._crowded_until or not (spin_until(words, ISSUED, seq) and self._go.take()):
+            self._sleep(seq)
+        if not seq & 7 and self._home is not None and linux.current_core() != self._home:
+            with linux.held_to(self._home):
+                pass
+        if (now := perf_counter_ns()) - words[ISSUED_AT] > _LATE_NS:
+            if now - self._late_at < _AGAIN_NS:
+                self._crowded_until, words[CROWDED] = now + _CROWDED_NS, 1
+            self._late_at = now
+
+    def _sleep(self, seq: int) -> None:
+        words = self._words
+        if words[ISSUED] >= seq and self._go.take():
+            taken = True
+        else:
+            with contextlib.nullcontext() if self._home is None else linux.held_to(self._home):
+                taken = self._take(seq)
+        while not taken:
+            self._channel.peek()  # Raises if the client has gone.
+            if words[DISMISSED]:
+                raise ChannelClosed
+            taken = self._take(seq)
+        if not self._crowded_until:
+            if not words[QUEUE + 2 * (seq % DEPTH)] & BELL:
+                sched_yield()  # Being woken may have taken the core from a client with others yet to wake.
+        elif perf_counter_ns() > self._crowded_until:
+            self._crowded_until = words[CROWDED] = 0
+
+    def _take(self, seq: int) -> bool:
+        """Take job `seq`'s token, or do without if the job has stood in the queue for a whole wait."""
+        issued = self._words[ISSUED] >= seq
+        return (self._go.take(_IDLE_SECONDS) or issued) and self._words[ISSUED] >= seq
