@@ -8,10 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shmvec.collect.episode import Episode as Episode
+    from shmvec.collect.evaluator import ParameterEvaluator as ParameterEvaluator
+    from shmvec.collect.exploration import OUNoise as OUNoise
     from shmvec.collect.normalizer import Normalizer as Normalizer
     from shmvec.collect.rollout import RolloutCollector as RolloutCollector
     from shmvec.collect.rollout_data import PolicyContext as PolicyContext
     from shmvec.collect.rollout_data import Rollout as Rollout
+    from shmvec.collect.sampler import EpisodeSampler as EpisodeSampler
+    from shmvec.collect.torch_policies import torch_policy as torch_policy
     from shmvec.engine.pool import Pool as Pool
     from shmvec.engine.results import Batch as Batch
     from shmvec.errors import EnvTimeoutError as EnvTimeoutError
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
     from shmvec.jit.env import CompiledEnv as CompiledEnv
     from shmvec.jit.gae import gae as gae
     from shmvec.jit.trig import sincos as sincos
+    from shmvec.server.connect import connect as connect
 
 __version__ = "0.1.0"
 
@@ -35,8 +41,12 @@ _HOMES = {
     "CompiledEnv": "jit.env",
     "Driver": "fronts.driver",
     "EnvTimeoutError": "errors",
+    "Episode": "collect.episode",
+    "EpisodeSampler": "collect.sampler",
     "MultiAgentVecEnv": "fronts.multi_agent",
     "Normalizer": "collect.normalizer",
+    "OUNoise": "collect.exploration",
+    "ParameterEvaluator": "collect.evaluator",
     "PlainVecEnv": "fronts.plain",
     "PolicyContext": "collect.rollout_data",
     "Pool": "engine.pool",
@@ -47,9 +57,11 @@ _HOMES = {
     "ShmvecError": "errors",
     "UsageError": "errors",
     "WorkerDiedError": "errors",
+    "connect": "server.connect",
     "gae": "jit.gae",
     "make_vec": "fronts.make",
     "sincos": "jit.trig",
+    "torch_policy": "collect.torch_policies",
 }
 
 __all__ = list(_HOMES)

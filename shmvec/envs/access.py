@@ -13,7 +13,8 @@ def layers(env: Any) -> Iterator[Any]:
     while id(env) not in seen:
         seen.add(id(env))
         yield env
-        env = getattr(env, "__dict__", {}).get("env", env)
+        own = getattr(env, "__dict__", {})
+        env = own.get("env", own.get("aec_env", env))  # The latter is PettingZoo's, inside a parallel env.
 
 
 def _owners(env: Any, name: str) -> list[Any]:

@@ -1,7 +1,7 @@
 """The drop-in for Stable-Baselines3's SubprocVecEnv."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,9 @@ from shmvec.engine.results import Finals, Tables
 from shmvec.envs import access
 from shmvec.envs.block import NoOptions
 from shmvec.fronts.prefetch import Prefetcher
-from shmvec.fronts.sb3_base import TIME_LIMIT, EngineVecEnv, as_batch
+from shmvec.fronts.sb3_base import TIME_LIMIT, EngineVecEnv, Indices, as_batch
 from shmvec.layout.records import Rows
 from shmvec.layout.tree import Array
-
-Indices = int | Iterable[int] | None
 
 _READ_ONLY = (access.has, access.get, access.is_wrapped)
 
@@ -46,11 +44,9 @@ class ShmVecEnv(EngineVecEnv):
 
     def reset(self) -> Any:
         """Reset all envs with what `seed` and `set_options` have stored. A pending step is dropped."""
-        self._require_open()
+        seeds, options = self._start_over()
         self._masks.forget()
-        self._flight = None
-        options = [each or NoOptions() for each in self._options]
-        obs, *_, (infos, _, _) = self._engine.reset(self._seeds, options)
+        obs, *_, (infos, _, _) = self._engine.reset(seeds, [each or NoOptions() for each in options])
         self.reset_infos = tuple(infos)  # type: ignore[assignment]
         self._reset_seeds()
         self._reset_options()

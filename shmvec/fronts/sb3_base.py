@@ -5,7 +5,7 @@ import operator
 import sys
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from gymnasium import Space
@@ -17,12 +17,14 @@ from shmvec.errors import UsageError
 from shmvec.layout.tree import Array, Tree
 
 try:
-    from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
+    from stable_baselines3.common.vec_env.base_vec_env import VecEnv
 except ModuleNotFoundError as error:
     error.add_note('shmvec\'s VecEnvs need Stable-Baselines3: pip install "shmvec[sb3]"')
     raise
 
 TIME_LIMIT = "TimeLimit.truncated"
+
+Indices = int | Iterable[int] | None
 
 
 class ClosedError(UsageError, OSError):
@@ -57,17 +59,17 @@ class EngineVecEnv(EngineOwner, VecEnv):
         """Whether every env has the attribute, on any of its wrappers."""
         return all(self._apply(access.has, (attr_name,), None))
 
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         """A copy of each env's attribute, from the outermost wrapper that has it. Nothing is called."""
         return self._apply(access.get, (attr_name,), indices)
 
     def env_method(
-        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Call a method of each env, or of the outermost wrapper that has it."""
         return self._apply(access.call, (method_name, method_args, method_kwargs), indices)
 
-    def env_is_wrapped(self, wrapper_class: type[Any], indices: VecEnvIndices = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
         """Whether each env has a wrapper of this class."""
         return self._apply(access.is_wrapped, (_by_name(wrapper_class),), indices)
 
@@ -92,9 +94,13 @@ class EngineVecEnv(EngineOwner, VecEnv):
         """`function(env, *args)` for the env of each row. With a `key`, replacement workers repeat it."""
 
     def _apply(
-        self, function: Callable[..., Any], args: Sequence[Any], indices: VecEnvIndices, key: Hashable = None
+        self, function: Callable[..., Any], args: Sequence[Any], indices: Indices, key: Hashable = None
     ) -> list[Any]:
         self._require_open()
+        rows = self._checked(indices)
+        return self._apply_to_rows(function, args, rows, key) if rows else []
+
+    def _checked(self, indices: Indices) -> list[int]:
         count = self.num_envs
         try:
             rows = [operator.index(index) for index in self._get_indices(indices)]
@@ -102,7 +108,18 @@ class EngineVecEnv(EngineOwner, VecEnv):
             raise TypeError(f"indices must be None, a Python int or several ints, not {indices!r}") from None
         if unknown := [row for row in rows if not -count <= row < count]:
             raise IndexError(f"there is no env {unknown[0]}; the indices run from 0 to {count - 1}")
-        return self._apply_to_rows(function, args, [row % count for row in rows], key) if rows else []
+        return [row % count for row in rows]
+
+    def _start_over(self) -> tuple[list[Any], list[Any]]:
+        """Drop a pending step, and return the seeds and options that were stored for the next reset."""
+        self._require_open()
+        if len(self._options) != self.num_envs:
+            raise ValueError(
+                f"set_options got {len(self._options)} dicts, but num_envs is {self.num_envs}; "
+                "pass one for each, or a single dict"
+            )
+        self._flight = None
+        return self._seeds, self._options
 
     def _require_open(self) -> None:
         if self._engine.closed:

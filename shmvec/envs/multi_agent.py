@@ -1,0 +1,140 @@
+"""A PettingZoo parallel env as one Gymnasium env, so that an ordinary block seeds, steps and resets it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from shmvec.envs.block import as_reward
+from shmvec.errors import MisfitError
+from shmvec.layout.tree import Tree, shape_of
+
+#: The rows of an observation's "flags". An agent is *observed* if the env gave it an observation in this
+#: step, as it does in the step that ends the agent; and *alive* if it is to act in the next.
+TERMINATED, TRUNCATED, OBSERVED, ALIVE = range(4)
+
+_NEEDED = ("possible_agents", "observation_space", "action_space", "reset", "step")
+
+
+class JointEnv(gymnasium.Env[Any, Any]):
+    """An action is `{agent: action}`; only those of the env's current agents reach it. An observation is
+
+        "agents":  {agent: observation} for each of the A possible agents; zeros for one not observed
+        "rewards": float64 [A], in the order of `possible_agents`
+        "flags":   bool [4, A]
+
+    The joint reward is 0. The episode terminates once no agent is alive, and is never truncated.
+    The info is the env's own, without the empty dicts of agents.
+    """
+
+    def __init__(self, env: Any) -> None:
+        _check_parallel(env)
+        self.env = env
+        self.possible_agents = agents = list(env.possible_agents)
+        self.metadata = getattr(env, "metadata", {})
+        self.render_mode = getattr(env, "render_mode", None)
+        observed = [(agent, env.observation_space(agent)) for agent in agents]
+        self.action_space = spaces.Dict([(agent, env.action_space(agent)) for agent in agents])
+        self.observation_space = spaces.Dict(
+            agents=spaces.Dict(observed),
+            rewards=spaces.Box(-np.inf, np.inf, (len(agents),), np.float64),
+            flags=spaces.Box(0, 1, (4, len(agents)), np.bool_),  # type: ignore[arg-type]
+        )
+        self._blanks = {agent: _zeros(space) for agent, space in observed}
+
+    @classmethod
+    def build(cls, factory: Callable[[], Any]) -> "JointEnv":
+        return cls(factory())
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[Any, Any]]:
+        observations, infos = _dicts(self.env.reset(seed=seed, options=options), "reset", 2)
+        return self._observe(observations, {}, {}, {})[0], self._compact(infos)
+
+    def step(self, action: Mapping[Any, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
+        result = self.env.step({agent: action[agent] for agent in self.env.agents})
+        *outcome, infos = _dicts(result, "step", 5)
+        observation, over = self._observe(*outcome)
+        return observation, 0.0, over, False, self._compact(infos)
+
+    def state(self) -> Any:
+        return self.env.state()
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def _observe(self, observations: Any, rewards: Any, terminated: Any, truncated: Any) -> tuple[Any, bool]:
+        agents, blanks = self.possible_agents, self._blanks
+        # Some envs leave agents that have ended in their list.
+        alive = {agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))}
+        for agent in alive:
+            if agent not in blanks:
+                raise MisfitError(f"the agent {agent!r} is not one of the env's possible_agents, {agents}")
+            if agent not in observations:
+                raise MisfitError(f"the agent {agent!r} is alive, but the env gave it no observation")
+        flags = [
+            [bool(terminated.get(agent)) for agent in agents],
+            [bool(truncated.get(agent)) for agent in agents],
+            [agent in observations for agent in agents],
+            [agent in alive for agent in agents],
+        ]
+        joint = {
+            "agents": {agent: observations.get(agent, blank) for agent, blank in blanks.items()},
+            "rewards": np.array([as_reward(rewards.get(agent, 0.0)) for agent in agents]),
+            "flags": np.array(flags),
+        }
+        return joint, not alive
+
+    def _compact(self, infos: Mapping[Any, Any]) -> dict[Any, Any]:
+        kept = {}
+        for key, info in infos.items():
+            if key not in self._blanks:
+                kept[key] = info
+            elif not (info is None or isinstance(info, Mapping)):
+                raise MisfitError(f"the info of {key!r} must be a dict, but is a {type(info).__name__}")
+            elif info:
+                kept[key] = dict(info)
+        return kept
+
+
+def on_parallel_env(joint: JointEnv, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(env, *args)` for the env that the user's factory built."""
+    return function(joint.env, *args)
+
+
+def _check_parallel(env: Any) -> None:
+    name = type(env).__name__
+    if hasattr(type(env), "agent_iter"):
+        raise MisfitError(
+            f"the factory returned a {name}, whose agents take turns; build the env with parallel_env(), "
+            "or convert it with pettingzoo.utils.aec_to_parallel"
+        )
+    if missing := [attribute for attribute in _NEEDED if not hasattr(env, attribute)]:
+        raise MisfitError(
+            f"the factory returned a {name}, which is not a PettingZoo ParallelEnv: "
+            f"it lacks {', '.join(missing)}"
+        )
+    agents = list(env.possible_agents)
+    if not agents or len(set(agents)) < len(agents):
+        raise MisfitError(f"possible_agents must name one or more agents, each once, but is {agents}")
+
+
+def _dicts(result: Any, method: str, count: int) -> Any:
+    if isinstance(result, tuple) and len(result) == count and all(isinstance(x, Mapping) for x in result):
+        return result
+    came = [type(part).__name__ for part in result] if isinstance(result, tuple) else type(result).__name__
+    raise MisfitError(f"{method} must return {count} dicts keyed by agent, but returned {came}")
+
+
+def _zeros(space: spaces.Space[Any]) -> Any:
+    tree = Tree(shape_of(space), "observation")
+    return tree.nest([None if x.dtype is None else np.zeros(x.shape, x.dtype) for x in tree.leaves])
