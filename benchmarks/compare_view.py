@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 from benchmarks.tables import hardware, markdown
@@ -12,6 +13,13 @@ SWEEPS = {
     "cost": "cost of one env step, in seconds",
     "size": "bytes in one observation",
     "count": "number of CartPole envs",
+}
+# The workloads of the README's plot, each with its title.
+HEADLINE = {
+    "image": "4x84x84 images",
+    "cartpole": "CartPole",
+    "cheetah": "HalfCheetah",
+    "pong": "Atari Pong",
 }
 
 
@@ -52,15 +60,47 @@ def losses(case: dict) -> list[tuple[str, str, float]]:
 
 
 def draw_plots(data: dict, folder: Path) -> list[Path]:
-    """One for each group that has been measured."""
-    paths = []
+    """One for each group that has been measured, and a short one for the README."""
+    canvases = {}
     for group in ("workloads", *SWEEPS):
         if cases := _cases(data, group):
-            canvas = _by_peer(cases) if group == "workloads" else _sweep(cases, SWEEPS[group])
-            canvas.supxlabel(hardware(data["machine"]), fontsize="small", color="grey")
-            paths.append(folder / f"{group}.png")
-            canvas.savefig(paths[-1], dpi=110)
-    return paths
+            canvases[group] = _by_peer(cases) if group == "workloads" else _sweep(cases, SWEEPS[group])
+    if cases := {name: data["cases"][name] for name in HEADLINE if name in data["cases"]}:
+        canvases["headline"] = _headline(cases)
+    for name, canvas in canvases.items():
+        canvas.supxlabel(hardware(data["machine"]), fontsize="small", color="grey")
+        canvas.savefig(folder / f"{name}.png", dpi=150 if name == "headline" else 110)
+    return [folder / f"{name}.png" for name in canvases]
+
+
+def _headline(cases: dict):
+    """Like with like: all that step the same Python env in lockstep, fastest first over all panels."""
+    from matplotlib.figure import Figure
+
+    def like_for_like(figures: dict) -> bool:
+        return "setting" in figures and not figures["first_ready"] and not figures["native"]
+
+    panels = [
+        {
+            row: figures["steps_per_second"]
+            for row, figures in case["contenders"].items()
+            if like_for_like(figures)
+        }
+        for case in cases.values()
+    ]
+    rows = [row for row in panels[0] if all(row in panel for panel in panels)]
+    rows.sort(key=lambda row: -math.prod(panel[row]["median"] for panel in panels))
+    canvas = Figure(figsize=(2 + 2.2 * len(panels), 1.3 + 0.27 * len(rows)), layout="constrained")
+    canvas.suptitle("Env steps per second, with every library stepping the same Python envs", weight="bold")
+    every_axes = canvas.subplots(1, len(panels), squeeze=False)[0]
+    for axes, panel, (name, case) in zip(every_axes, panels, cases.items(), strict=True):
+        draw_bars(axes, {row: panel[row] for row in rows})
+        axes.set_title(f"{HEADLINE[name]}, {case['num_envs']} envs", loc="left", fontsize="medium")
+        axes.margins(x=0.45)
+        axes.xaxis.set_visible(False)
+        axes.spines["bottom"].set_visible(False)
+        axes.tick_params(left=False, labelleft=axes is every_axes[0])
+    return canvas
 
 
 def _by_peer(cases: dict):

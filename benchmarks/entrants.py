@@ -65,6 +65,8 @@ def _python_entrants(case: Case, cores: int) -> Iterator[Entrant]:
         return max(n for n in range(1, max(limit, 1) + 1) if count % n == 0)
 
     yield entrant("shmvec ShmVectorEnv", "shmvec", contenders.shm_vector_env)
+    settings = [{"num_workers": n} for n in sorted({min(4 * cores, count), count})] * case.sleeps
+    yield entrant("shmvec ShmVectorEnv, more workers", "shmvec", contenders.shm_vector_env, settings)
     many = [{"batch_size": count // 4, "num_workers": min(4 * cores, count)}] * case.sleeps
     settings = [{"batch_size": count // 2}, *many]
     yield entrant("shmvec Pool", "shmvec", contenders.first_ready_pool, settings, first_ready=True)

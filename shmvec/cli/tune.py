@@ -6,7 +6,6 @@ import argparse
 import math
 import time
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 from rich import box
@@ -16,7 +15,7 @@ from rich.text import Text
 
 from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.lineup import describe_machine, installed_versions
-from shmvec.cli.loading import ENV_HELP, as_gymnasium, factory_source, load_factory
+from shmvec.cli.loading import ENV_HELP, factory_source, load_gymnasium_factory
 from shmvec.cli.measure import figure
 from shmvec.cli.report import Report, progress
 from shmvec.cli.search import CLOSE, MOST_IN_A_RACE, Grid, Setting, halvings, search
@@ -46,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     began, cores, memory = time.monotonic(), linux.usable_cores(), linux.available_memory() // 2
-    fn = partial(as_gymnasium, load_factory(args.env))
+    fn = load_gymnasium_factory(args.env)
     with progress(f"Tuning {args.env} for up to {args.seconds:g} s", args.seconds) as advance:
         cost = probe(fn)
         with Trials(
@@ -147,7 +146,7 @@ def describe(data: dict[str, Any]) -> RenderableType:
     elif best["num_workers"] > cores:
         notes.append(f"More workers than the {cores} cores win, because the envs' waits then overlap.")
     # Code is never folded: a broken line would not paste.
-    parts = [*notes, "", Text(best["code"], no_wrap=True, overflow="ignore")]
+    parts: list[RenderableType] = [*notes, "", Text(best["code"], no_wrap=True, overflow="ignore")]
     if lockstep != best:
         share = lockstep["steps_per_second"] / best["steps_per_second"]
         parts += [
