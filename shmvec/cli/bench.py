@@ -6,13 +6,12 @@ import argparse
 import importlib.util
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from shmvec.cli import bench_view
 from shmvec.cli.arguments import duration, output_file, whole_number
 from shmvec.cli.lineup import LABELS, SB3, describe_machine, installed_versions, run_lineup, summary
-from shmvec.cli.loading import ENV_HELP, as_gymnasium, load_factory
+from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
 from shmvec.cli.measure import PAUSE_SECONDS, ROUNDS, SLICE_SECONDS
 from shmvec.cli.report import Report, progress
 from shmvec.cli.sizing import EnvCost, probe
@@ -41,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise ShmvecError("--plot needs matplotlib, which is the `plot` extra: pip install matplotlib")
-    fn = partial(as_gymnasium, load_factory(args.env))
+    fn = load_gymnasium_factory(args.env)
     with_sb3 = not args.no_sb3 and importlib.util.find_spec("stable_baselines3") is not None
     cost = probe(fn)
     plan = make_plan(

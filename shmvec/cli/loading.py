@@ -15,6 +15,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from shmvec.envs.block import BlockFactory
 from shmvec.envs.dialects import adapt
 from shmvec.errors import ShmvecError
 
@@ -41,15 +42,21 @@ class EnvFactory:
             raise ShmvecError(f"{self.name} needs a package that is missing: {_one_line(error)}") from error
 
 
-def load_factory(name: str) -> EnvFactory:
+def load_factory(name: str) -> Callable[[], Any]:
     """The factory for a Gymnasium id, `module:id` or `module:factory`. It builds no env.
 
     Modules are also looked for in the working directory, as `python -m` does.
     """
     if ":" in name and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    _resolve(name)
-    return EnvFactory(name)
+    factory = _resolve(name)
+    return factory if isinstance(factory, BlockFactory) else EnvFactory(name)
+
+
+def load_gymnasium_factory(name: str) -> Callable[[], Any]:
+    """The same, for envs in Gymnasium's dialect. A compiled env stays bare, so that pools recognise it."""
+    factory = load_factory(name)
+    return factory if isinstance(factory, BlockFactory) else functools.partial(as_gymnasium, factory)
 
 
 def as_gymnasium(factory: Callable[[], Any]) -> Any:
@@ -66,6 +73,8 @@ def factory_source(name: str) -> tuple[list[str], str]:
     module_name, _, target = name.rpartition(":")
     if module_name and _attribute(importlib.import_module(module_name), target) is not None:
         return [module_name], f"{module_name}.{target}"
+    if name.startswith("shmvec/"):
+        return [], f"shmvec.CompiledEnv.builtin({json.dumps(name)})"
     # With a module before the id, `gymnasium.make` imports it, in each worker too.
     family = next((f"{module}:" for prefixes, module, _ in _FAMILIES if name.startswith(prefixes)), "")
     return ["gymnasium"], f"lambda: gymnasium.make({json.dumps(family + name, ensure_ascii=False)})"
@@ -73,6 +82,13 @@ def factory_source(name: str) -> tuple[list[str], str]:
 
 def _resolve(name: str) -> Callable[[], Any]:
     module_name, colon, target = name.rpartition(":")
+    if name.startswith("shmvec/"):
+        from shmvec.jit.classic import find  # Only now, since it loads numba.
+
+        try:
+            return find(name)
+        except gym.error.Error as error:
+            raise ShmvecError(str(error)) from None
     if not colon:
         for prefixes, family, package in _FAMILIES:
             if name.startswith(prefixes) and name not in gym.registry:

@@ -38,9 +38,9 @@ class CompiledBlock:
         envs, chosen = self._envs, self._array(rows)
         restarted = _NO_ROWS if self._all_began else self._find_restarted(chosen)
         outcome = out.rewards, out.terminated, out.truncated
-        ended = envs.step(chosen, actions[0], outcome, self._after_end, self._kept_options)
+        envs.step(chosen, actions[0], outcome, self._after_end, self._kept_options)
         self._store(chosen, out)
-        if len(ended) and self._sheet.autoreset_mode == SAME_STEP:
+        if self._sheet.autoreset_mode == SAME_STEP and len(ended := self._find_ended(chosen, out)):
             self._keep_finals(ended, out)
             self._autoreset(np.setdiff1d(ended, restarted) if len(restarted) else ended, out)
         if len(restarted):
@@ -76,6 +76,10 @@ class CompiledBlock:
         self._envs.require_reset(rows)
         self._all_began = self._envs.phases.max() < RESTARTED
         return rows[self._envs.phases[rows] == RESTARTED]  # type: ignore[no-any-return]
+
+    def _find_ended(self, rows: Array, out: Frame) -> Array:
+        over = out.terminated | out.truncated
+        return over.nonzero()[0] if rows is self._envs.all else rows[over[rows]]  # type: ignore[no-any-return]
 
     def _store(self, rows: Array, out: Frame) -> None:
         self._envs.observe(rows, out.obs[0])

@@ -32,7 +32,7 @@ def find_runs(rows: Array, phases: Array, runs: Array, due: Array) -> tuple[int,
 
 @cached_kernel
 def settle(
-    rows: Array,
+    runs: Array,
     phases: Array,
     elapsed: Array,
     limit: int,
@@ -40,25 +40,21 @@ def settle(
     rewards: Array,
     terminated: Array,
     truncated: Array,
-    ended: Array,
-) -> int:
-    """Complete the step of `rows`: apply the time limit, and answer for those that took no action.
+) -> None:
+    """Complete a step: apply the time limit, and answer for the envs that took no action.
 
-    Rows whose episode is over get the phase `after_end`, and are listed in `ended`. Returns their count.
+    An env whose episode is over gets the phase `after_end`. Nothing branches, so this vectorises.
     """
-    count = 0
-    for signed in rows:
-        row = np.uint64(signed)
-        steps = elapsed[row] + 1
-        cut = steps >= limit
-        if phases[row] != UNDER_WAY:
-            steps, cut = 0, phases[row] == RESTARTED
-            rewards[row], terminated[row] = 0.0, False
-        over = cut | terminated[row]
-        elapsed[row], truncated[row], phases[row] = steps, cut, after_end * over
-        ended[np.uint64(count)] = signed  # Kept only if `count` moves on, which saves a branch.
-        count += over
-    return count
+    for run in range(len(runs)):
+        for row in range(runs[run, 0], runs[run, 1]):
+            phase = phases[row]
+            acted = phase == UNDER_WAY
+            elapsed[row] = steps = (elapsed[row] + 1) * acted
+            truncated[row] = cut = (steps >= limit) | (phase == RESTARTED)
+            terminated[row] = ended = terminated[row] & acted
+            phases[row] = after_end if cut | ended else UNDER_WAY
+            reward = rewards[row]
+            rewards[row] = reward if acted else 0.0
 
 
 @cached_kernel

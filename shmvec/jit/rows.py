@@ -33,7 +33,7 @@ class EnvRows:
         self._seen = self.states.view(self._loops.seen)
         self._actions = _Actions(env.action_space, self._loops.action, count)
         self._one_run, self._runs = np.array([[0, count]], np.uint64), np.zeros((count, 2), np.uint64)
-        self._due, self._ended = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self._due = np.zeros(count, np.int64)
         self._all_under_way = np.full(count, UNDER_WAY, np.uint8)
 
     def reset(self, rows: Array, seeds: Sequence[Any] = (), options: Sequence[Any] = ()) -> None:
@@ -51,11 +51,10 @@ class EnvRows:
         outcome: tuple[Array, Array, Array],
         after_end: int = UNDER_WAY,
         options: Mapping[int, Any] | None = None,
-    ) -> Array:
+    ) -> None:
         """Step `rows`; those that are due are reset instead, with their `options`.
 
-        `outcome` takes the rewards and both flags. Returns the rows whose episode ended, which get the
-        phase `after_end`. That array is good until the next step.
+        `outcome` takes the rewards and both flags. Envs whose episode ends get the phase `after_end`.
         """
         run_count, due_count = episodes.find_runs(rows, self.phases, self._runs, self._due)
         taken = self._actions.take(rows, actions, self.phases)
@@ -63,17 +62,11 @@ class EnvRows:
         if due_count:
             due = self._due[:due_count]
             self._draw_starts(due, [options.get(row) for row in due.tolist()] if options else ())
-        count = episodes.settle(
-            rows, self.phases, self._elapsed, self._limit, after_end, *outcome, self._ended
-        )
-        return self._ended[:count]
+        episodes.settle(self._runs_of(rows), self.phases, self._elapsed, self._limit, after_end, *outcome)
 
     def observe(self, rows: Array, obs: Array) -> None:
         """Write into these rows of `obs`, which is contiguous and has a row for every env."""
-        runs = self._one_run
-        if len(rows) < len(self.all):
-            runs = self._runs[: episodes.find_runs(rows, self._all_under_way, self._runs, self._due)[0]]
-        self._run(self._loops.observe, runs, self._seen, np.frombuffer(obs, self._loops.obs))
+        self._run(self._loops.observe, self._runs_of(rows), self._seen, np.frombuffer(obs, self._loops.obs))
 
     def require_reset(self, rows: Array) -> None:
         if len(unborn := rows[self.phases[rows] == NEVER_RESET]):
@@ -82,8 +75,13 @@ class EnvRows:
     def cancel_due(self) -> None:
         self.phases[self.phases != NEVER_RESET] = UNDER_WAY
 
+    def _runs_of(self, rows: Array) -> Array:
+        if len(rows) == len(self.all):
+            return self._one_run
+        return self._runs[: episodes.find_runs(rows, self._all_under_way, self._runs, self._due)[0]]
+
     def _draw_starts(self, rows: Array, options: Sequence[Any]) -> None:
-        if all(given is None for given in options):
+        if not options or all(given is None for given in options):
             return self._run(self._loops.reset, rows, self.states, self._streams)
         usual = self.params[rows]
         try:
@@ -110,7 +108,7 @@ class EnvRows:
 
 
 class _Actions:
-    """Actions as the kernel takes them: contiguous, in int64 or float64, and in range if they are discrete."""
+    """Actions as the kernel takes them: contiguous, in int64 or float64, and in range if discrete."""
 
     def __init__(self, space: Any, record: np.dtype[Any], count: int) -> None:
         self._space, self._records = space, np.zeros(count, record)

@@ -5,10 +5,8 @@ import math
 import numba
 import numpy as np
 
-# Three floats that sum to pi/2. The first two have 33 bits, so their multiples below 2^20 are exact.
-_HIGH = float.fromhex("0x1.921fb544p+0")
-_MIDDLE = float.fromhex("0x1.0b4611a6p-34")
-_LOW = float.fromhex("0x1.3198a2e037073p-69")
+# Two floats that sum to pi/2. The first has 33 bits, so its multiples below 2^20 are exact.
+_HIGH, _LOW = float.fromhex("0x1.921fb544p+0"), float.fromhex("0x1.0b4611a626331p-34")
 # Taylor coefficients, highest first. Within pi/4 of zero, the first term left out is below 5e-17.
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, 0, -1))
 _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, 1, -1))
@@ -25,13 +23,12 @@ def _polynomial(c: tuple[float, ...], x: float) -> float:
 def sincos(x: float) -> tuple[float, float]:
     """`(sin(x), cos(x))`, each within 3e-16 for |x| < 1e6. Beyond that the error is about 1e-16 * |x|."""
     quarters = np.rint(x * (2 / math.pi))
-    rest = x - quarters * _HIGH - quarters * _MIDDLE - quarters * _LOW
+    rest = x - quarters * _HIGH - quarters * _LOW
     square = rest * rest
     sine = rest + rest * square * _polynomial(_SINE, square)
-    cosine = 1.0 + square * (square * _polynomial(_COSINE, square) - 0.5)
+    cosine = (1.0 - 0.5 * square) + square * square * _polynomial(_COSINE, square)
     # Kept as a float: AVX2 cannot convert doubles to 64-bit integers.
     quadrant = quarters - 4.0 * np.floor(0.25 * quarters)
     if abs(quadrant - 2.0) == 1.0:
         sine, cosine = cosine, -sine
-    sign = -1.0 if quadrant >= 2.0 else 1.0
-    return sign * sine, sign * cosine
+    return (-sine, -cosine) if quadrant >= 2.0 else (sine, cosine)
