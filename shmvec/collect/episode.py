@@ -20,6 +20,7 @@ class Episode:
     terminated: bool  #: Whether the last step reached a terminal state.
     truncated: bool  #: Whether the episode was cut short, by the env or by a step cap.
     epsilon: float = 0.0  #: The rate of random actions that this episode drew.
+    seed: int | None = None  #: What the env was reset with, if that is known.
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -89,17 +89,19 @@ def _of_class(cls: type) -> Iterator[Variable]:
         for name, value in list(vars(base).items()):
             if hasattr(type(value), "__get__"):
                 for part in value, *(getattr(value, each, None) for each in ("__func__", "fget", "func")):
-                    yield from _of_function(part)
+                    yield from _of_function(part, by_name="<locals>" not in base.__qualname__)
             elif not name.startswith(("__", "_abc_")):
                 yield Variable(base, "attribute", name)
 
 
-def _of_function(function: Any) -> Iterator[Variable]:
+def _of_function(function: Any, by_name: bool = False) -> Iterator[Variable]:
+    """`by_name`: it is part of a class that other processes import, with globals of their own."""
     if not isinstance(function, FunctionType):
         return
     code, home = function.__code__, function.__globals__.get("__name__")
     library = is_library(home)
-    if not library or "<locals>" in code.co_qualname:
+    # A library's closure counts if it was made at run time, or decorates a function of the user's.
+    if not library or "<locals>" in function.__qualname__ or not is_library(function.__module__):
         yield from (Variable(function, "cell", name) for name in code.co_freevars if name != "__class__")
     if library or code.co_filename == "<string>":  # The latter is generated, as by `dataclass`.
         return
@@ -108,7 +110,7 @@ def _of_function(function: Any) -> Iterator[Variable]:
             yield Variable(function, "attribute", name)
     global_names, all_names = _names(code)
     module = sys.modules.get(home or "")
-    imported = home != "__main__" and module is not None and vars(module) is function.__globals__
+    imported = by_name and home != "__main__" and getattr(module, "__dict__", None) is function.__globals__
     own = [
         Variable(module, "attribute", name) if imported else Variable(function, "global", name)
         for name in global_names

@@ -80,14 +80,20 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
             yield "", type(value)
 
 
-def as_array(weight: Any) -> Array:
-    """A copy of an array or a tensor. Floats that numpy lacks become float32, which holds them exactly."""
-    if not is_tensor(weight):
-        return np.array(weight)
+def to_numpy(value: Any) -> Array:
+    """An array or a tensor as an array, perhaps of the same memory. Floats that numpy lacks become float32,
+    which holds them exactly."""
+    if not is_tensor(value):
+        return np.asarray(value)
     try:
-        return np.array(weight.detach().cpu().numpy())
+        return np.asarray(value.numpy(force=True))
     except TypeError:
-        return np.array(weight.detach().cpu().float().numpy())
+        return np.asarray(value.float().numpy(force=True))
+
+
+def as_array(weight: Any) -> Array:
+    """As `to_numpy`, but always a copy."""
+    return np.array(to_numpy(weight))
 
 
 def assign(weight: Any, value: Any) -> None:
@@ -100,14 +106,14 @@ def assign(weight: Any, value: Any) -> None:
 
 def get_weights(policy: Any) -> Any:
     """A copy of a policy's weights as `{name: array}`, or whatever its own `get_weights` returns."""
-    if _manages_own(policy):
+    if manages_own_weights(policy):
         return policy.get_weights()
     return {name: as_array(weight) for name, weight in find_weights(policy).items()}
 
 
 def set_weights(policy: Any, weights: Any) -> None:
     """Write what `get_weights` gave into a policy, in place. Weights that do not fit change nothing."""
-    if _manages_own(policy):
+    if manages_own_weights(policy):
         policy.set_weights(weights)
         return
     if not isinstance(weights, Mapping):
@@ -125,7 +131,7 @@ def set_weights(policy: Any, weights: Any) -> None:
         assign(weight, weights[name])
 
 
-def _manages_own(policy: Any) -> bool:
+def manages_own_weights(policy: Any) -> bool:
     return callable(getattr(policy, "get_weights", None)) and callable(getattr(policy, "set_weights", None))
 
 

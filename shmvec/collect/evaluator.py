@@ -1,0 +1,164 @@
+"""Scores parameter vectors for black-box search."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shmvec.collect.scoring import Plan, Score, evaluate, resume, show_context
+from shmvec.collect.tasks import finish_tasks, map_tasks, start_task
+from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
+from shmvec.collect.vectors import vector_size
+from shmvec.collect.weights import SharedBuffers, to_numpy
+from shmvec.engine.engine import exclusive
+from shmvec.engine.options import check_integer
+from shmvec.errors import UsageError
+from shmvec.layout.tree import Array
+
+Infos = list[dict[Any, Any]]
+
+
+class ParameterEvaluator(TrialRunner):
+    """Scores each vector on a freshly reset env, in whichever worker is idle. See docs/episodes.md.
+
+    A vector is the action of one step; or, with `policy`, that policy's weights for a whole episode.
+    Evaluation k, counted across calls, depends only on its vector, on `seed` and on k. With
+    `common_random_numbers`, all evaluations of a call get the randomness of its first.
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[[], Any],
+        *,
+        seed: int | None = 0,
+        policy: Callable[..., Any] | None = None,
+        common_random_numbers: bool = False,
+        max_steps: int | None = None,
+        num_envs: int | None = None,
+        **options: Any,
+    ) -> None:
+        if policy is None and max_steps is not None:
+            raise ValueError("max_steps needs a policy: without one, each evaluation is a single step")
+        if callable(policy):
+            vector_size(policy)
+        super().__init__(env_fn, policy, seed, max_steps, num_envs, options)
+        self.policy, self._common = policy, bool(common_random_numbers)
+
+    @property
+    def num_params(self) -> int | None:
+        """The numbers in one vector; None for a function `policy(params, obs)`, which takes any."""
+        shape = self._vector_shape()
+        return None if shape is None else int(np.prod(shape))
+
+    @exclusive
+    def __call__(self, params: ArrayLike) -> tuple[Any, Array, Array, Infos]:
+        """Score `params`, [n, d] or one vector [d]. Returns `obs, rewards, dones, infos`, the caller's own:
+        the last observations [n, ...], float64 [n], bool [n] and a list of n dicts."""
+        vectors = self._as_vectors(params, "params")
+        shared = SharedBuffers.write([vectors.reshape(-1)], "the parameter vectors")
+        plan = self._plan()
+        args = plan, vectors.dtype, vectors.shape[1:]
+        descriptors = [*plan.descriptors, shared.descriptor]
+        with self._own_streams():
+            scores = map_tasks(self._engine, evaluate, len(vectors), *args, descriptors=descriptors)
+        self._done += len(scores)
+        return self._trees.obs.stack([score.obs for score in scores]), *_outcomes(scores)
+
+    @exclusive
+    def sample_contextual(self, dist: Any, n: int) -> tuple[Array, Any, Array, Array, Infos]:
+        """Score `n` vectors that depend on the reset observations, in waves of up to `num_envs`.
+
+        `dist.sample(contexts)` is called once for each wave, and returns `(params, contexts)`. Returns
+        those of all waves, [n, ...], then `rewards, dones, infos` as a plain call does.
+        """
+        n = check_integer("n", n, 1, MOST_TRIALS)
+        if not callable(getattr(dist, "sample", None)):
+            raise TypeError(f"dist must have a method sample(contexts), but is a {type(dist).__name__}")
+        plan, splits = self._plan(), self._engine.splits
+        # Round the workers, so that a short wave is spread over them too.
+        seats = sorted((row, worker) for worker, envs in enumerate(splits) for row in range(len(envs)))
+        params, contexts, scores = [], [], []
+        for start in range(0, n, len(seats)):
+            wave = range(start, min(start + len(seats), n))
+            seen = self._run_wave(show_context, plan, seats, [(index,) for index in wave])
+            vectors, returned = self._draw(dist, seen)
+            scores += self._run_wave(resume, plan, seats, list(zip(wave, vectors, seen, strict=True)))
+            params.append(vectors)
+            contexts.append(returned)
+        self._done += n
+        joined = [
+            np.concatenate(waves) if leaf.dtype is not None else tuple(itertools.chain(*waves))
+            for leaf, *waves in zip(self._trees.obs.leaves, *contexts, strict=True)
+        ]
+        return np.concatenate(params), self._trees.obs.nest(joined), *_outcomes(scores)
+
+    def _plan(self) -> Plan:
+        snapshot = None if self.policy is None else snapshot_of(self.policy)
+        return Plan(self._trees, self.seed, self._done, self._common, snapshot, self._max_steps)
+
+    def _run_wave(
+        self, task: Callable[..., Any], plan: Plan, seats: Sequence[tuple[int, int]], each: Sequence[Any]
+    ) -> list[Any]:
+        with self._own_streams():
+            jobs = [
+                start_task(self._engine, worker, task, row, plan, *args, descriptors=plan.descriptors)
+                for (row, worker), args in zip(seats, each, strict=False)
+            ]
+            return finish_tasks(self._engine, jobs)
+
+    def _draw(self, dist: Any, seen: Sequence[Any]) -> tuple[Array, list[Any]]:
+        """Copies of one wave's vectors, and of each leaf of its contexts."""
+        tree = self._trees.obs
+        drawn = dist.sample(tree.stack(seen))
+        if not (isinstance(drawn, tuple | list) and len(drawn) == 2):
+            raise TypeError(f"dist.sample must return (params, contexts), not a {type(drawn).__name__}")
+        vectors = np.array(self._as_vectors(drawn[0], "the params from dist.sample"))
+        parts = [
+            tuple(leaf.pick(drawn[1])) if leaf.dtype is None else to_numpy(leaf.pick(drawn[1])).copy()
+            for leaf in tree.leaves
+        ]
+        counts = {len(part) if isinstance(part, tuple) or part.ndim else 0 for part in parts}
+        if counts | {len(vectors)} != {len(seen)}:
+            raise ValueError(
+                f"dist.sample got {len(seen)} contexts, but returned {len(vectors)} vectors and "
+                f"{min(counts)} contexts; it must return one of each for each"
+            )
+        return vectors, parts
+
+    def _vector_shape(self) -> tuple[int, ...] | None:
+        if self.policy is not None:
+            return None if (size := vector_size(self.policy)) is None else (size,)
+        tree = self._trees.actions
+        if not tree.is_leaf or tree.leaves[0].dtype is None:
+            raise UsageError(
+                f"a vector cannot be an action of {self.action_space}; flatten it, or pass policy="
+            )
+        return tree.leaves[0].shape
+
+    def _as_vectors(self, params: Any, name: str) -> Array:
+        """Contiguous, [n, ...], and in the caller's dtype."""
+        shape = self._vector_shape()
+        try:
+            vectors = to_numpy(params)
+        except ValueError:
+            raise ValueError(f"{name} must be vectors of one length, but is ragged") from None
+        if vectors.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold real numbers, not {vectors.dtype} values")
+        if vectors.shape == (0,):
+            return vectors.reshape(0, *shape or ())
+        given = vectors.shape
+        if vectors.ndim == (1 if shape is None else len(shape)):
+            vectors = vectors[None]
+        if vectors.ndim < 2 if shape is None else vectors.shape[1:] != shape or not vectors.ndim:
+            owner = "the env's action has" if self.policy is None else "the policy's weights make"
+            expected = "a vector has one dimension" if shape is None else f"{owner} shape {shape}"
+            raise ValueError(f"{name} has shape {given}, but {expected}; pass one vector, or one in each row")
+        check_integer(f"the number of {name}", len(vectors), 0, MOST_TRIALS)
+        return np.ascontiguousarray(vectors)
+
+
+def _outcomes(scores: Sequence[Score]) -> tuple[Array, Array, Infos]:
+    rewards = np.array([score.reward for score in scores], np.float64)
+    return rewards, np.array([score.done for score in scores], bool), [score.info for score in scores]

@@ -1,0 +1,71 @@
+"""Makes all that an episode draws at random a function of a seed and the episode's number."""
+
+import contextlib
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+_SEED_LIMIT = 1 << 31  # What the oldest generators, and simulators written in C, can take.
+
+
+def _digest(*parts: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+class Streams(NamedTuple):
+    """The seeds of one episode."""
+
+    seed: int
+    number: int
+
+    @property
+    def env_seed(self) -> int:
+        """Consecutive from a random start, so that no two episodes of one run share it."""
+        return (_digest(self.seed) + self.number) % _SEED_LIMIT
+
+    def seed_of(self, *stream: Any) -> int:
+        """63 bits, independent of those of any other stream, episode or seed."""
+        return _digest(*self, *stream)
+
+    def seed_globals(self, phase: str) -> None:
+        """Seed the generators behind `random`, `np.random` and, if it is loaded, torch."""
+        random.seed(self.seed_of(phase, "random"))
+        np.random.seed(self.seed_of(phase, "numpy") >> 31)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(self.seed_of(phase, "torch"))
+
+
+def is_generator(value: Any) -> bool:
+    """Whether `value` has a random stream of its own, which `reseed` can restart."""
+    if isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, Space)):
+        return True
+    return (torch := sys.modules.get("torch")) is not None and type(value) is torch.Generator
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        bits.state = type(bits)(seed).state
+    elif hasattr(generator, "manual_seed"):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed >> 31)
+
+
+@contextlib.contextmanager
+def keep_global_streams() -> Iterator[None]:
+    """Undo `seed_globals` afterwards, for episodes that run in the caller's own process."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])

@@ -1,0 +1,119 @@
+"""Whole episodes, played by a fixed policy inside the workers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec.collect.episode import Episode
+from shmvec.collect.exploration import OUNoise, check_epsilon, check_noise, noisy_actions, random_actions
+from shmvec.collect.play import Trees, play, seeded_reset, stack_actions, stack_obs, with_env
+from shmvec.collect.randomness import Streams
+from shmvec.collect.snapshot import Snapshot
+from shmvec.collect.tasks import heartbeat, map_tasks
+from shmvec.collect.torch_policies import as_policy
+from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
+from shmvec.engine.engine import exclusive
+from shmvec.engine.options import check_integer
+from shmvec.engine.session import Session
+from shmvec.layout.tree import Tree
+
+
+class EpisodeSampler(TrialRunner):
+    """Plays whole episodes on workers that last between calls. See docs/episodes.md.
+
+    `policy(obs)` returns the action for one observation. Train it in place, or assign another to `policy`:
+    each episode starts from a copy of it as it is at the call. Episode k, counted across calls, depends
+    only on that, on `seed` and on k.
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[[], Any],
+        policy: Callable[[Any], Any],
+        *,
+        seed: int | None = 0,
+        max_steps: int | None = None,
+        clip_rewards: bool = False,
+        noise: OUNoise | None = None,
+        **options: Any,
+    ) -> None:
+        if policy is None:
+            raise TypeError("policy must be a function from one observation to an action, not None")
+        if not isinstance(noise, OUNoise | None):
+            raise TypeError(f"noise must be None or a shmvec.OUNoise(mu, theta, sigma), not {noise!r}")
+        super().__init__(env_fn, policy, seed, max_steps, None, options)
+        self.policy, self._clip_rewards, self._noise = policy, bool(clip_rewards), noise
+        if noise is not None:
+            try:
+                check_noise(noise, self.action_space)
+            except ValueError:
+                self.close()
+                raise
+
+    @exclusive
+    def sample(self, n: int, epsilon: float | None = None) -> list[Episode]:
+        """The next `n` episodes, in order. With `epsilon`, each draws its own rate of random discrete
+        actions, uniformly from `epsilon / 3` to `3 * epsilon`."""
+        n = check_integer("n", n, 0, MOST_TRIALS)
+        rate = check_epsilon(epsilon, self._trees.actions)
+        snapshot = snapshot_of(self.policy)
+        plan = _Plan(snapshot, self._trees, self._max_steps, self._clip_rewards, self._noise, rate)
+        with self._own_streams():
+            episodes = map_tasks(
+                self._engine, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
+            )
+        self._done += n
+        return episodes
+
+    def play_n_episodes(
+        self, n: int, exploration_epsilon: float | None = None
+    ) -> tuple[list[list[Any]], list[list[Any]], list[list[float]]]:
+        """`sample` as `states, actions, rewards`. Each has a list of T entries for each episode, and
+        `states` holds the observation before each action."""
+        episodes = self.sample(n, exploration_epsilon)
+        return (
+            [_steps(self._trees.obs, episode.obs, len(episode)) for episode in episodes],
+            [_steps(self._trees.actions, episode.actions, len(episode)) for episode in episodes],
+            [episode.rewards.tolist() for episode in episodes],
+        )
+
+
+def _steps(tree: Tree, batch: Any, count: int) -> list[Any]:
+    columns = [leaf.pick(batch) for leaf in tree.leaves]
+    return [tree.nest([column[step] for column in columns]) for step in range(count)]
+
+
+class _Plan(NamedTuple):
+    snapshot: Snapshot
+    trees: Trees
+    max_steps: int | None
+    clip_rewards: bool
+    noise: OUNoise | None
+    epsilon: float
+
+
+def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> Episode:
+    streams, trees = Streams(seed, first + index), plan.trees
+
+    def episode(env: Any) -> Episode:
+        explore, rate = None, 0.0
+        if plan.epsilon:
+            explore, rate = random_actions(env.action_space, plan.epsilon, streams.seed_of("exploration"))
+        elif plan.noise is not None:
+            explore = noisy_actions(env.action_space, plan.noise, streams.seed_of("exploration"))
+        with plan.snapshot.copy(session, streams) as policy:
+            obs, beat = seeded_reset(env, streams), heartbeat(session)
+            played = play(env, as_policy(policy), obs, trees, beat, max_steps=plan.max_steps, explore=explore)
+        rewards = np.array(played.rewards)
+        return Episode(
+            stack_obs(trees.obs, played.obs),
+            stack_actions(trees.actions, played.actions),
+            rewards.clip(-1, 1) if plan.clip_rewards else rewards,
+            played.terminated,
+            played.truncated,
+            rate,
+            streams.env_seed,
+        )
+
+    return with_env(session, 0, f"episode {streams.number}", episode)

@@ -1,0 +1,131 @@
+"""Policies made of torch modules. Nothing here imports torch before the user has."""
+
+import bisect
+import itertools
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from shmvec.collect.weights import is_tensor, is_torch_module, to_numpy
+from shmvec.layout.tree import Array
+
+Outputs = Literal["probabilities", "logits", "gaussian"]
+
+_SUM_TOLERANCE = 0.02  # Allows for a softmax in bfloat16.
+
+
+def torch_policy(
+    module: Any,
+    outputs: Outputs = "probabilities",
+    *,
+    columns: slice | Sequence[int] | None = None,
+    deterministic: bool = False,
+) -> Callable[[Any], Any]:
+    """A policy that draws its action from a module's outputs, using `np.random`.
+
+    The module gets one observation as a batch of one. Its outputs, or the chosen `columns` of them, are the
+    "probabilities" or "logits" of discrete actions; or, if "gaussian", the means and then the standard
+    deviations of a continuous one. Several tensors count as their columns side by side. A `deterministic`
+    policy takes the likeliest action. The policy holds the module itself, and so follows its training.
+    """
+    if not is_torch_module(module):
+        raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}")
+    if outputs not in get_args(Outputs):
+        raise ValueError(f"outputs must be one of {get_args(Outputs)}, not {outputs!r}")
+    if not isinstance(columns, slice | None):
+        chosen = np.asarray(columns)
+        if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
+            raise ValueError(f"columns must be a slice or a list of integers, not {columns!r}")
+        columns = chosen.tolist()
+    return _TorchPolicy(module, outputs, columns, deterministic)
+
+
+def as_policy(policy: Any) -> Callable[..., Any]:
+    """A function of numpy observations. A bare module gets a tensor, unbatched, and returns the action."""
+    return (lambda obs: _forward(policy, obs, batched=False)) if is_torch_module(policy) else policy
+
+
+class _TorchPolicy:
+    def __init__(self, module: Any, outputs: Outputs, columns: Any, deterministic: bool) -> None:
+        self.module, self.outputs, self.columns, self.deterministic = module, outputs, columns, deterministic
+
+    def __call__(self, obs: Any) -> Any:
+        result = _forward(self.module, obs, batched=True)
+        row = np.concatenate([*map(_row, result)]) if isinstance(result, tuple | list) else _row(result)
+        if self.columns is not None:
+            try:
+                row = row[self.columns]
+            except IndexError:
+                raise ValueError(
+                    f"columns is {self.columns}, but the module has {len(row)} outputs"
+                ) from None
+        if not len(row):
+            raise ValueError(f"columns is {self.columns}, which leaves none of the module's outputs")
+        return self._continuous(row) if self.outputs == "gaussian" else self._discrete(row)
+
+    def _discrete(self, row: Array) -> int:
+        chances: list[float] = row.tolist()  # For a few dozen actions, lists beat arrays.
+        if self.outputs == "logits":
+            top = max(chances)
+            chances = [math.exp(logit - top) for logit in chances]
+        edges = list(itertools.accumulate(chances))
+        if not math.isfinite(edges[-1]):
+            raise ValueError(f"the module's outputs are not finite: {row}")
+        if self.outputs == "probabilities" and (min(chances) < 0 or abs(edges[-1] - 1) > _SUM_TOLERANCE):
+            raise ValueError(
+                f"the module's outputs {row} are not probabilities that sum to 1; end it with a softmax, "
+                'choose columns, or pass outputs="logits" or "gaussian"'
+            )
+        if self.deterministic:
+            return chances.index(max(chances))
+        return bisect.bisect_right(edges, np.random.random() * edges[-1])
+
+    def _continuous(self, row: Array) -> Array:
+        if len(row) % 2:
+            raise ValueError(
+                f"the module must give a mean and a deviation for each action, not {len(row)} values"
+            )
+        means, deviations = row.reshape(2, -1)
+        if not np.isfinite(row).all():
+            raise ValueError(f"the module's outputs are not finite: {row}")
+        if self.deterministic:
+            return np.array(means)
+        if deviations.min() < 0:
+            raise ValueError(
+                f"the standard deviations {deviations} are negative; pass them through a softplus"
+            )
+        return np.asarray(means + deviations * np.random.standard_normal(len(means)), row.dtype)
+
+
+def _row(output: Any) -> Array:
+    if not is_tensor(output):
+        raise TypeError(f"the module must return a tensor or a tuple of them, not a {type(output).__name__}")
+    return to_numpy(output).reshape(-1)
+
+
+def _forward(module: Any, obs: Any, batched: bool) -> Any:
+    with sys.modules["torch"].no_grad():
+        return module(_as_tensors(obs, module, next(module.parameters(), None), batched))
+
+
+def _as_tensors(obs: Any, module: Any, like: Any, batched: bool) -> Any:
+    """Numbers take the dtype and device of `like`, but integers stay so for a module with an embedding."""
+    torch = sys.modules["torch"]
+    if not isinstance(obs, np.ndarray):
+        if isinstance(obs, Mapping):
+            return {key: _as_tensors(part, module, like, batched) for key, part in obs.items()}
+        if isinstance(obs, tuple):
+            return tuple(_as_tensors(part, module, like, batched) for part in obs)
+        if not isinstance(obs, int | float | np.number | np.bool_ | list) and not is_tensor(obs):
+            return obs
+    array = np.array(obs, order="C")  # A copy: torch takes neither negative strides nor read-only memory.
+    tensor = torch.from_numpy(array[None] if batched else array)
+    dtype = torch.get_default_dtype() if like is None else like.dtype
+    if array.dtype.kind == "i" and any(isinstance(part, torch.nn.Embedding) for part in module.modules()):
+        dtype = torch.int64
+    if like is not None and not like.is_cpu:
+        return tensor.to(like.device, dtype)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)

@@ -1,0 +1,71 @@
+"""What EpisodeSampler and ParameterEvaluator share: copies of one env, and numbered, seeded trials."""
+
+import contextlib
+import functools
+import importlib
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from shmvec.collect.play import Trees
+from shmvec.collect.randomness import keep_global_streams
+from shmvec.collect.snapshot import Snapshot
+from shmvec.engine.engine import Engine
+from shmvec.engine.options import Options, check_integer
+from shmvec.engine.owner import EngineOwner
+from shmvec.ipc import linux
+
+MOST_TRIALS = 10_000_000  # In one call. Their results would not fit in memory long before there were more.
+
+
+class TrialRunner(EngineOwner):
+    observation_space: Space[Any]  #: Of one env.
+    action_space: Space[Any]  #: Of one env.
+
+    def __init__(
+        self,
+        env_fn: Callable[[], Any],
+        policy: Any,
+        seed: int | None,
+        max_steps: int | None,
+        num_envs: int | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        if not callable(env_fn):
+            raise TypeError(
+                f"env_fn must be a function that builds an env, since each worker needs its own, but is a "
+                f'{type(env_fn).__name__}; pass one such as `lambda: gymnasium.make("CartPole-v1")`'
+            )
+        self.seed = secrets.randbits(63) if seed is None else check_integer("seed", seed, 0)
+        self._max_steps = None if max_steps is None else check_integer("max_steps", max_steps, 1)
+        self._done = 0  # Trials so far. A call that fails counts none.
+        workers = Options.parse(options).num_workers
+        if num_envs is None:
+            num_envs = linux.usable_cores() if workers is None else max(workers, 1)
+        libraries = [] if policy is None else snapshot_of(policy).libraries
+        factory = functools.partial(_build_env, env_fn, libraries)
+        self._engine = engine = Engine([factory] * check_integer("num_envs", num_envs, 1), options)
+        self._gate = engine.gate
+        self._trees = Trees(engine.obs_tree, engine.action_tree)
+        self.observation_space, self.action_space = engine.specs[0][:2]
+
+    def _own_streams(self) -> contextlib.AbstractContextManager[None]:
+        """Trials seed the global generators of the process that they run in, which may be this one."""
+        inline = len(self.worker_pids) < len(self._engine.splits)
+        return keep_global_streams() if inline else contextlib.nullcontext()
+
+
+def snapshot_of(policy: Any) -> Snapshot:
+    if not callable(policy) or isinstance(policy, type):
+        raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
+    return Snapshot(policy)
+
+
+def _build_env(env_fn: Callable[[], Any], libraries: Sequence[str]) -> Any:
+    """Slow imports belong under `start_timeout`, not under the first step's."""
+    for name in libraries:
+        with contextlib.suppress(ImportError):  # If it is needed after all, loading the policy says so.
+            importlib.import_module(name)
+    return env_fn()

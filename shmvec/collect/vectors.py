@@ -1,0 +1,83 @@
+"""The ways in which a flat vector becomes a policy's weights."""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shmvec.collect.torch_policies import as_policy
+from shmvec.collect.weights import assign, find_weights, is_tensor, is_torch_module, manages_own_weights
+from shmvec.layout.tree import Array
+
+
+def vector_size(policy: Any) -> int | None:
+    """How many numbers a policy's weights are. None if it takes them as an argument, and so only it knows."""
+    if _takes_vector(policy):
+        return None
+    weights = _as_list(policy.get_weights()) if manages_own_weights(policy) else _trainable(policy)
+    if not weights:
+        raise TypeError(
+            "the policy has no weights for a vector to fill; pass a function `policy(params, obs)`, a torch "
+            "module, or a callable that holds float arrays"
+        )
+    return sum(math.prod(np.shape(weight)) for weight in weights)
+
+
+def with_vector(policy: Any, vector: Array) -> Callable[[Any], Any]:
+    """The policy of one observation that `vector` stands for. This may write into `policy`."""
+    if _takes_vector(policy):
+        return functools.partial(policy, vector)
+    if manages_own_weights(policy):
+        own = policy.get_weights()
+        policy.set_weights(_shaped_like(own, _cut(vector, _as_list(own))))
+    else:
+        weights = _trainable(policy)
+        for weight, piece in zip(weights, _cut(vector, weights), strict=True):
+            assign(weight, piece)
+    return as_policy(policy)
+
+
+def _takes_vector(policy: Any) -> bool:
+    """Whether it needs two arguments."""
+    if is_torch_module(policy):
+        return False
+    try:
+        inspect.signature(policy).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # Compiled code, such as np.dot, which holds no weights of its own.
+        return True
+    return False
+
+
+def _trainable(policy: Any) -> list[Any]:
+    """Torch parameters if there are any, so that buffers and constants stay; else all float arrays."""
+    found = find_weights(policy).values()
+    torch = sys.modules.get("torch")
+    parameters = [weight for weight in found if torch and isinstance(weight, torch.nn.Parameter)]
+    return parameters or [
+        w for w in found if (w.is_floating_point() if is_tensor(w) else w.dtype.kind == "f")
+    ]
+
+
+def _as_list(weights: Any) -> list[Any]:
+    if isinstance(weights, Mapping):
+        return list(weights.values())
+    return list(weights) if isinstance(weights, list | tuple) else [weights]
+
+
+def _shaped_like(weights: Any, pieces: list[Array]) -> Any:
+    if isinstance(weights, Mapping):
+        return dict(zip(weights, pieces, strict=True))
+    return pieces if isinstance(weights, list | tuple) else pieces[0]
+
+
+def _cut(vector: Array, weights: list[Any]) -> list[Array]:
+    pieces, start = [], 0
+    for shape in map(np.shape, weights):
+        pieces.append(vector[start : (start := start + math.prod(shape))].reshape(shape))
+    return pieces
