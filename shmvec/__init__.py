@@ -8,17 +8,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shmvec.collect.datasets.reader import DatasetReader as DatasetReader
+    from shmvec.collect.datasets.writer import DatasetWriter as DatasetWriter
     from shmvec.collect.episode import Episode as Episode
     from shmvec.collect.evaluator import ParameterEvaluator as ParameterEvaluator
     from shmvec.collect.exploration import OUNoise as OUNoise
+    from shmvec.collect.fragment import Fragment as Fragment
     from shmvec.collect.normalizer import Normalizer as Normalizer
     from shmvec.collect.rollout import RolloutCollector as RolloutCollector
     from shmvec.collect.rollout_data import PolicyContext as PolicyContext
     from shmvec.collect.rollout_data import Rollout as Rollout
     from shmvec.collect.sampler import EpisodeSampler as EpisodeSampler
     from shmvec.collect.torch_policies import torch_policy as torch_policy
+    from shmvec.collect.workers.settings import EnvContext as EnvContext
+    from shmvec.collect.workers.worker_set import WorkerSet as WorkerSet
     from shmvec.engine.pool import Pool as Pool
     from shmvec.engine.results import Batch as Batch
+    from shmvec.errors import DatasetError as DatasetError
     from shmvec.errors import EnvTimeoutError as EnvTimeoutError
     from shmvec.errors import ShmvecError as ShmvecError
     from shmvec.errors import UsageError as UsageError
@@ -39,10 +45,15 @@ __version__ = "0.1.0"
 _HOMES = {
     "Batch": "engine.results",
     "CompiledEnv": "jit.env",
+    "DatasetError": "errors",
+    "DatasetReader": "collect.datasets.reader",
+    "DatasetWriter": "collect.datasets.writer",
     "Driver": "fronts.driver",
+    "EnvContext": "collect.workers.settings",
     "EnvTimeoutError": "errors",
     "Episode": "collect.episode",
     "EpisodeSampler": "collect.sampler",
+    "Fragment": "collect.fragment",
     "MultiAgentVecEnv": "fronts.multi_agent",
     "Normalizer": "collect.normalizer",
     "OUNoise": "collect.exploration",
@@ -57,6 +68,7 @@ _HOMES = {
     "ShmvecError": "errors",
     "UsageError": "errors",
     "WorkerDiedError": "errors",
+    "WorkerSet": "collect.workers.worker_set",
     "connect": "server.connect",
     "gae": "jit.gae",
     "make_vec": "fronts.make",

@@ -1,0 +1,66 @@
+"""`shmvec serve`: keeps envs loaded for one trainer after another."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+
+from shmvec.cli.arguments import duration, whole_number
+from shmvec.cli.loading import ENV_HELP, load_factory
+from shmvec.engine.options import Options
+from shmvec.errors import UsageError
+from shmvec.ipc import linux
+from shmvec.server.folder import check_name
+from shmvec.server.serving import Server
+
+JSON = False
+
+
+def server_name(text: str) -> str:
+    try:
+        return check_name(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("env", metavar="ENV", help=ENV_HELP)
+    add("--num-envs", type=whole_number(1), metavar="N", required=True)
+    add("--name", type=server_name, required=True, help="what trainers pass to shmvec.connect")
+    add("--workers", type=whole_number(1), metavar="N", help="default: one per core")
+    add("--worker-threads", type=whole_number(1), default=1, metavar="N", help="for BLAS, OpenMP and torch")
+    add("--pin-workers", action="store_true", help="keep each worker on one core")
+    add("--max-restarts", type=whole_number(0), default=0, metavar="N", help="for each trainer (default: 0)")
+    add("--step-timeout", type=duration, metavar="S", help="when a silent worker is hung (default: never)")
+    add(
+        "--start-timeout",
+        type=duration,
+        default=Options.start_timeout,
+        metavar="S",
+        help="how long one env may take to build (default: %(default)g)",
+    )
+    add(
+        "--drain-timeout",
+        type=duration,
+        default=30.0,
+        metavar="S",
+        help="how long a worker may stay in the step of a trainer that has gone (default: %(default)g)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    options = Options(
+        num_workers=args.workers or linux.usable_cores(),
+        worker_threads=args.worker_threads,
+        pin_workers=args.pin_workers,
+        max_restarts=args.max_restarts,
+        step_timeout=args.step_timeout,
+        start_timeout=args.start_timeout,
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {args.name}: %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("shmvec")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    Server(args.name, args.env, [load_factory(args.env)] * args.num_envs, options, args.drain_timeout).run()

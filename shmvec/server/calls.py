@@ -1,0 +1,51 @@
+"""The functions that a trainer may have the server's workers run.
+
+No code crosses between the two environments. A call names a function, and the worker runs its own copy.
+"""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+#: The names are part of the protocol, while the functions may move. Add a name rather than change what
+#: one does: the server lists its names, so a newer trainer can tell that one is missing.
+_HOMES = {
+    "configure": "shmvec.engine.session:Session.configure",
+    "add_ring": "shmvec.engine.session:Session.add_ring",
+    "drop_ring": "shmvec.engine.session:Session.drop_ring",
+    "restore": "shmvec.engine.session:Session.restore",
+    "keep_options": "shmvec.engine.session:Session.keep_options",
+    "apply": "shmvec.engine.session:Session.apply",
+    "get": "shmvec.envs.access:get",
+    "has": "shmvec.envs.access:has",
+    "is_wrapped": "shmvec.envs.access:is_wrapped",
+    "call": "shmvec.envs.access:call",
+    "call_or_get": "shmvec.envs.access:call_or_get",
+    "set_on_owner": "shmvec.envs.access:set_on_owner",
+    "set_on_owner_or_outermost": "shmvec.envs.access:set_on_owner_or_outermost",
+    "set_on_outermost": "shmvec.envs.access:set_on_outermost",
+    "prefetch": "shmvec.fronts.prefetch:_start",
+    "trace": "shmvec.engine.trace:_join",
+}
+_NAMES = {home: name for name, home in _HOMES.items()}
+
+
+def name_of(function: Callable[..., Any]) -> str | None:
+    return _NAMES.get(f"{function.__module__}:{function.__qualname__}")
+
+
+@functools.cache
+def function_of(name: str) -> Callable[..., Any]:
+    return pkgutil.resolve_name(_HOMES[name])  # type: ignore[no-any-return]
+
+
+@functools.cache
+def arity_of(name: str) -> int:
+    """How many arguments it takes. They are all passed by position."""
+    return len(inspect.signature(function_of(name)).parameters)
+
+
+def offered() -> dict[str, int]:
+    return {name: arity_of(name) for name in _HOMES}

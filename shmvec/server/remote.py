@@ -1,0 +1,158 @@
+"""The trainer's side: a supervisor that is in a server."""
+
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from shmvec.engine import faults
+from shmvec.engine.handles import Wiring
+from shmvec.engine.options import check_seconds
+from shmvec.engine.supervisor import CLOSE_SECONDS
+from shmvec.envs.block import EnvSpec
+from shmvec.errors import ShmvecError
+from shmvec.ipc import linux
+from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
+from shmvec.ipc.codec import Codec
+from shmvec.ipc.descriptors import Descriptor, explain_shortage
+from shmvec.server import folder, handshake
+from shmvec.server.handshake import Answer, Greeting, Version
+from shmvec.server.portable import TrainerCodec
+from shmvec.server.requests import DEATHS, shm_identity
+
+log = logging.getLogger("shmvec")
+
+
+class ServerBusy(ShmvecError):
+    """Another trainer is attached."""
+
+
+def greet(name: str, wish: str) -> tuple[socket.socket, Answer]:
+    """A connection to a server that has granted the wish, and its answer."""
+    # Not the arguments, which may hold secrets.
+    program = "".join(filter(str.isprintable, os.path.basename(sys.argv[0] if sys.argv else "")))[:80]
+    greeting = Greeting(Version.own(), wish, "python" if program in ("", "-", "-c") else program)
+    with contextlib.ExitStack() as undo:
+        try:
+            with explain_shortage():
+                connection = undo.enter_context(folder.dial(name, handshake.GREETING_SECONDS))
+            connection.send(handshake.pack(greeting), socket.MSG_NOSIGNAL)
+            if not (packet := connection.recv(handshake.MOST_ANSWER_BYTES + 1)):
+                raise ConnectionResetError
+            answer = handshake.parse_answer(packet)
+        except (TimeoutError, BlockingIOError):
+            raise ShmvecError(
+                f"the server {name!r} gave no answer within {handshake.GREETING_SECONDS:g} s; "
+                "if it has been suspended, resume it"
+            ) from None
+        except ConnectionError:
+            raise folder.NoServer(_gone(name)) from None
+        except handshake.BadHandshake as error:
+            raise ShmvecError(f"what answers as {name!r} is not a shmvec server: {error}") from None
+        if answer.refusal:
+            kind = ServerBusy if answer.busy else ShmvecError
+            raise kind(f"the server {name!r} refused: {answer.refusal}")
+        undo.pop_all()
+    return connection, answer
+
+
+def ask_status(name: str) -> dict[str, Any]:
+    connection, answer = greet(name, handshake.STATUS)
+    connection.close()
+    return answer.status | {
+        "name": name,
+        "protocol": answer.version.protocol,
+        "release": answer.version.release,
+    }
+
+
+def _gone(name: str) -> str:
+    return f"the server {name!r} has shut down, died or hung up; see its log, and start it again if need be"
+
+
+class RemoteSupervisor:
+    """A `Supervision`. Closing it only hangs up: the envs stay loaded."""
+
+    def __init__(self, name: str, limits: dict[str, Any]) -> None:
+        """Attach, and wait for the envs to be loaded. `limits` replace those that the server was given."""
+        connection, answer = greet(name, handshake.ATTACH)
+        self._name, self._channel = name, Channel(connection)
+        self._tags = itertools.count(1)
+        self._dead: list[int] = []
+        self.codec: Codec = TrainerCodec({})
+        try:
+            if problem := handshake.mismatch(answer.version, Version.own()):
+                raise ShmvecError(f"cannot attach to {name!r}: {problem}")
+            with faults.unwrap_start_failure():
+                served = self._ask("describe")[0] | limits
+            if served["shm"] != shm_identity():
+                raise ShmvecError(
+                    f"the server {name!r} has another {linux.SHM_DIR} than this process; in Docker, give "
+                    "both containers the same one with --ipc"
+                )
+        except BaseException:
+            self.close()
+            raise
+        self.splits: list[range] = served["splits"]
+        self.specs = [EnvSpec(*spec) for spec in served["specs"]]
+        self.restarts = [0] * len(self.splits)
+        self.step_timeout = check_seconds("step_timeout", served["step_timeout"])
+        self.codec = TrainerCodec(served["calls"], handshake.advice(answer.version, Version.own()))
+        self._max_restarts = int(served["max_restarts"])
+        self._pids: list[int | None] = served["pids"]
+
+    def pids(self) -> list[int | None]:
+        return list(self._pids)
+
+    def attach(self, worker: int) -> Wiring:
+        semaphores, (channel, control) = self._ask("attach", worker)
+        return Wiring(Channel.adopt(channel), control, semaphores)
+
+    def dead(self) -> list[int]:
+        while self._hear():
+            pass
+        return self._dead
+
+    def autopsy(self, worker: int, hung: bool) -> tuple[int | None, str]:
+        exitcode, stack = self._ask("autopsy", worker, hung)[0]
+        return exitcode, stack
+
+    def restart(self, worker: int, generation: int, reason: str) -> bool:
+        pid = self._ask("restart", worker, generation, reason, self._max_restarts)[0]
+        if pid is not None:
+            self._pids[worker], self.restarts[worker] = pid, generation
+            log.warning("the server %r has restarted worker %d: %s", self._name, worker, reason)
+        return pid is not None
+
+    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+        self._channel.close()
+
+    def _ask(self, request: str, *arguments: Any) -> tuple[Any, Sequence[Descriptor]]:
+        tag = next(self._tags)
+        with contextlib.suppress(ChannelClosed):  # Listening will tell.
+            self._channel.send(Message(tag, self.codec.dumps((request, arguments))))
+        # Other tags answer requests that an interrupt cut short.
+        while (message := self._hear()) is None or abs(message.tag) != tag:
+            if message is None and not wait_readable([self._channel], handshake.GREETING_SECONDS):
+                ask_status(self._name)  # Envs may take minutes to load, but only while the server lives.
+        reply = self.codec.loads(message.payload)
+        if message.tag < 0:
+            error, worker_traceback = reply
+            error.__cause__ = faults.WorkerTraceback(worker_traceback) if worker_traceback else None
+            raise faults.StartFailed(error)
+        return reply, message.descriptors
+
+    def _hear(self) -> Message | None:
+        try:
+            message = self._channel.peek()
+        except ChannelClosed:
+            raise ShmvecError(_gone(self._name)) from None
+        if message is not None:
+            if message.tag == DEATHS:
+                self._dead = self.codec.loads(message.payload)
+            self._channel.advance()
+        return message

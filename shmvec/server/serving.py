@@ -1,0 +1,118 @@
+"""The server process: holds a name and a fleet, and attends to one trainer after another."""
+
+import contextlib
+import logging
+import os
+import platform
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from shmvec.engine import faults
+from shmvec.engine.factories import Factory
+from shmvec.engine.options import Options
+from shmvec.ipc.channel import ChannelClosed, wait_readable
+from shmvec.server import folder
+from shmvec.server.door import Door, Trainer
+from shmvec.server.fleet import Fleet
+from shmvec.server.requests import Visit
+
+_LOOK_SECONDS = 0.1  # How soon a worker's death is noticed.
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+
+log = logging.getLogger("shmvec")
+
+
+class _Stop(BaseException):
+    """Not an Exception, so that it passes every handler on its way out of a long wait."""
+
+
+class Server:
+    def __init__(
+        self, name: str, env: str, env_fns: Sequence[Factory], options: Options, drain_timeout: float
+    ) -> None:
+        """`env` is only shown. `options.num_workers` must be 1 or more."""
+        self._name, self._env, self._env_fns = name, env, env_fns
+        self._options, self._drain_timeout = options, drain_timeout
+        self._door = Door(self._status)
+        self._fleet: Fleet | None = None
+        self._started = time.monotonic()
+        self._stopping = False
+
+    def run(self) -> None:
+        """Serve until a signal says to stop. The name is held until the envs have closed."""
+        with (
+            self._stoppable(),
+            folder.listening(self._name) as listener,
+            contextlib.ExitStack() as envs,
+            self._door.open(listener),
+        ):
+            log.info("loading %d envs of %s", len(self._env_fns), self._env)
+            self._fleet = fleet = Fleet(self._env_fns, self._options, self._drain_timeout)
+            envs.callback(fleet.close)
+            log.info("ready: attach with shmvec.connect(%r)", self._name)
+            self._serve(fleet)
+        log.info("stopped")
+
+    def _serve(self, fleet: Fleet) -> None:
+        repairing = True  # After a failure it waits for a trainer, rather than try without end.
+        while not self._stopping:
+            if trainer := self._door.next_trainer(_LOOK_SECONDS):
+                self._attend(trainer, fleet)
+                fleet.recall()
+                repairing = True
+            elif repairing:
+                try:
+                    fleet.repair()
+                except faults.StartFailed as failed:
+                    log.error("the envs could not be built again: %s", faults.headline(failed.error))
+                    repairing = False
+
+    def _attend(self, trainer: Trainer, fleet: Fleet) -> None:
+        try:
+            log.info("%s has attached", trainer)
+            visit = Visit(trainer.channel, fleet, self._options)
+            while not self._stopping:
+                if wait_readable([trainer.channel], _LOOK_SECONDS):
+                    visit.answer_next()
+                else:
+                    visit.report_deaths()
+        except ChannelClosed:
+            log.info("%s has left", trainer)
+        except Exception as error:
+            log.error("dropping %s, whose request failed: %s", trainer, faults.headline(error))
+        finally:
+            self._door.show_out(trainer)
+
+    def _status(self) -> dict[str, Any]:
+        fleet = self._fleet
+        return {
+            "env": self._env,
+            "num_envs": len(self._env_fns),
+            "pid": os.getpid(),
+            "loading": fleet is None or fleet.loading,
+            "uptime_seconds": time.monotonic() - self._started,
+            "workers": fleet.workers() if fleet else [],
+            "versions": {
+                "python": platform.python_version(),
+                "gymnasium": gymnasium.__version__,
+                "numpy": np.__version__,
+            },
+        }
+
+    @contextlib.contextmanager
+    def _stoppable(self) -> Iterator[None]:
+        def stop(*_: Any) -> None:
+            if not self._stopping:  # A second signal must not cut the closing short.
+                self._stopping = True  # In case the exception lands in a `__del__`, and is dropped.
+                raise _Stop
+
+        for number in _STOP_SIGNALS:
+            if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
+                signal.signal(number, stop)
+        with contextlib.suppress(_Stop):
+            yield

@@ -1,0 +1,20 @@
+import pytest
+
+from shmvec.server.folder import VARIABLE
+from tests.server.support import serving
+
+
+@pytest.fixture(autouse=True, scope="module")
+def sockets(tmp_path_factory):
+    """No test sees the user's own servers. The path is longer than a socket's may be."""
+    folder = tmp_path_factory.mktemp("sockets") / ("deep" * 30)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(VARIABLE, str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def walk(sockets, tmp_path_factory):
+    """A server named "walk", with four envs in two workers."""
+    with serving(tmp_path_factory.mktemp("walk"), "walk", "--drain-timeout", "2") as server:
+        yield server
