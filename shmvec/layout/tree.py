@@ -80,6 +80,8 @@ class Tree:
         self.shape = shape
         self.leaves = list(_leaves(shape, (), name))
         self.is_leaf = shape[0] in ("array", "object")
+        flat = shape[0] == "dict" and all(part[0] in ("array", "object") for _, part in shape[1])
+        self._flat_keys = [key for key, _ in shape[1]] if flat else None
 
     def matches(self, other: "Tree") -> bool:
         """Whether values of both lie alike in memory, whatever the order of their keys."""
@@ -87,6 +89,8 @@ class Tree:
 
     def nest(self, parts: Sequence[Any]) -> Any:
         """The nested value that has `parts` as its leaves."""
+        if self._flat_keys:  # The usual Dict space. Actions are nested once for each env and step.
+            return dict(zip(self._flat_keys, parts))  # noqa: B905
         return parts[0] if self.is_leaf else _nest(self.shape, iter(parts))
 
     def unstack(self, columns: Sequence[Any]) -> Iterator[Any]:
