@@ -29,11 +29,13 @@ def adapt(env: Any) -> Any:
         if _has(env, *_SPACES):
             given = [getattr(env, name) for name in _SPACES]
             native = isinstance(env, gymnasium.Env) and all(isinstance(x, spaces.Space) for x in given)
-            return env if native and _reset_takes(env, "seed") else _Gym(env, *map(as_space, given, _SPACES))
+            return (
+                env if native and _reset_takes(env, "seed") else GymEnv(env, *map(as_space, given, _SPACES))
+            )
         if _has(env, *_SPECS):
-            return _DmEnv(env, *(as_space(getattr(env, name)(), f"{name}()") for name in _SPECS))
+            return DmEnv(env, *(as_space(getattr(env, name)(), f"{name}()") for name in _SPECS))
         if _has(env, *_DIMS):
-            return _Gym(env, *(_vectors(env, name) for name in _DIMS))
+            return GymEnv(env, *(_vectors(env, name) for name in _DIMS))
     raise MisfitError(_what_it_lacks(env))
 
 
@@ -42,6 +44,21 @@ def is_embodied(env: Any) -> bool:
     return not isinstance(env, gymnasium.Env) and any(
         isinstance(lookup(env, name), dict) for name in ("obs_space", "act_space")
     )
+
+
+def five_values(result: Any) -> Step:
+    """What `step` returned, under any version of gym, as Gymnasium has it."""
+    count = len(result) if isinstance(result, tuple | list) else None
+    if count == 5:
+        return result  # type: ignore[no-any-return]
+    if count != 4:
+        raise MisfitError(
+            "step must return (observation, reward, terminated, truncated, info) or (observation, "
+            f"reward, done, info), but returned {f'{count} values' if count else type(result).__name__}"
+        )
+    obs, reward, done, info = result
+    truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
+    return obs, reward, bool(done) and not truncated, truncated, info
 
 
 def lookup(env: Any, name: str, default: Any = None) -> Any:
@@ -120,7 +137,7 @@ class _Foreign(Adapter):
         return self.env.reset(**arguments)
 
 
-class _Gym(_Foreign):
+class GymEnv(_Foreign):
     """Any version of gym, and hand-written envs. Wrappers hide which it is, so what comes back decides."""
 
     def __init__(self, env: Any, *env_spaces: spaces.Space[Any]) -> None:
@@ -138,18 +155,7 @@ class _Gym(_Foreign):
         return result if _comes_with_info(result, self.observation_space) else (result, {})
 
     def step(self, action: Any) -> Step:
-        result = self.env.step(action)
-        count = len(result) if isinstance(result, tuple | list) else None
-        if count == 5:
-            return result  # type: ignore[no-any-return]
-        if count != 4:
-            raise MisfitError(
-                "step must return (observation, reward, terminated, truncated, info) or (observation, "
-                f"reward, done, info), but returned {f'{count} values' if count else type(result).__name__}"
-            )
-        obs, reward, done, info = result
-        truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
-        return obs, reward, bool(done) and not truncated, truncated, info
+        return five_values(self.env.step(action))
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
         if "render.modes" in self.metadata and self.render_mode and not args:
@@ -157,7 +163,7 @@ class _Gym(_Foreign):
         return self.env.render(*args, **kwargs)
 
 
-class _DmEnv(_Foreign):
+class DmEnv(_Foreign):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         return self._call_reset(seed, options).observation, {}
 

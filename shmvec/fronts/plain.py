@@ -13,7 +13,7 @@ from shmvec.engine.factories import check_factories
 from shmvec.engine.owner import EngineOwner
 from shmvec.engine.results import Tables
 from shmvec.envs import access
-from shmvec.envs.dialects import Adapter, Step, adapt
+from shmvec.envs.dialects import Adapter, GymEnv, Step, adapt, five_values
 from shmvec.errors import MisfitError
 from shmvec.layout.records import Rows
 from shmvec.layout.tree import Array
@@ -70,8 +70,8 @@ class _Flat(Adapter):
         is_vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1
         flatten = None if is_vector else functools.partial(spaces.flatten, observed)
         super().__init__(env, spaces.Box(-np.inf, np.inf, (size,), np.float64), acted, _flatten=flatten)
-        # A closure, since attributes of a class that has `__getattr__` are slow to read.
-        vars(self)["step"] = _flat_step(env.step, flatten)
+        # Hand-written envs take microseconds, so one closure does the work of both adapters.
+        vars(self)["step"] = _flat_step((env.env if isinstance(env, GymEnv) else env).step, flatten)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         obs, _ = self.env.reset() if seed is None else self.env.reset(seed=seed)
@@ -84,7 +84,11 @@ def _make_flat(factory: Callable[[], Any]) -> _Flat:
 
 def _flat_step(step: Callable[[Any], Step], flatten: Callable[[Any], Any] | None) -> Callable[[Any], Step]:
     def flat_step(action: Any) -> Step:
-        obs, reward, terminated, truncated, _ = step(action)
+        result = step(action)
+        try:
+            obs, reward, terminated, truncated, _ = result
+        except (TypeError, ValueError):
+            obs, reward, terminated, truncated, _ = five_values(result)
         return flatten(obs) if flatten else obs, reward, terminated, truncated, _NO_INFO
 
     return flat_step

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shmvec
-from tests.envs.dialect_envs import DmWalk, Gym21, Modern, Robot
+from tests.envs.dialect_envs import DmWalk, Gym21, Modern, QuietRobot, Robot
 from tests.support import assert_same
 
 
@@ -37,9 +37,12 @@ def test_it_matches_a_serial_run(num_workers):
     assert len(endings) == 4
 
 
-def test_a_seed_reaches_each_env():
-    with shmvec.PlainVecEnv([Robot, Modern, Gym21, DmWalk], num_workers=0) as envs:
-        assert_same(envs.reset(seed=7), np.array([Robot(7 + index).reset() for index in range(4)]))
+def test_every_dialect_is_seeded_and_stepped():
+    with shmvec.PlainVecEnv([QuietRobot, Modern, Gym21, DmWalk], num_workers=0) as envs:
+        serial = [QuietRobot(7 + index) for index in range(4)]
+        assert_same(envs.reset(seed=7), np.array([env.reset() for env in serial]))
+        for actions in np.zeros((30, 4, 2)):
+            assert_same(envs.step(actions), serial_step(serial, actions))
 
 
 def test_set_attr_holds_from_the_next_step_and_across_a_restart():
