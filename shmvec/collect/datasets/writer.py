@@ -1,0 +1,172 @@
+"""Appends episodes to a dataset, so that a crash at any moment leaves a whole one."""
+
+import fcntl
+import io
+import os
+import re
+import shutil
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from gymnasium import Space
+
+from shmvec.collect.datasets import episodes, files
+from shmvec.collect.datasets.files import h5py
+from shmvec.collect.fragment import Fragment
+from shmvec.errors import DatasetError, UsageError
+from shmvec.ipc.descriptors import Descriptor
+from shmvec.layout.tree import Tree, shape_of
+
+
+class DatasetWriter:
+    """Joins fragments into episodes, and writes those to a Minari dataset. See docs/datasets.md.
+
+    Minari appends to one HDF5 file in place, which a crash can ruin. Here each `write` makes a new
+    file, the main file only links to those, and replacing the metadata is what commits.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        *,
+        infos: bool = True,
+    ) -> None:
+        self.path = Path(path).absolute()
+        self._data, self._infos = self.path / "data", infos
+        self._trees = Tree(shape_of(observation_space), "obs"), Tree(shape_of(action_space), "actions")
+        self._unfinished: dict[Hashable, list[Fragment]] = {}
+        spaces = {}
+        for name, space in ("observation_space", observation_space), ("action_space", action_space):
+            episodes.check_space(space, name)
+            spaces[name] = files.serialize_space(space)
+        self._data.mkdir(parents=True, exist_ok=True)
+        self._lock = Descriptor(os.open(self._data / "writer.lock", os.O_RDWR | os.O_CREAT, 0o666))
+        try:
+            self._take_lock()
+            self._metadata = self._resume(spaces) if self._exists() else self._create(spaces)
+        except BaseException:
+            self._lock.close()
+            raise
+        self._closed = False
+
+    @property
+    def episodes_written(self) -> int:
+        """How many episodes the dataset holds on the disk, those of earlier writers included."""
+        return int(self._metadata["total_episodes"])
+
+    def write(self, fragments: Fragment | Iterable[Fragment]) -> int:
+        """Store the episodes that end in `fragments`, and keep the other steps until theirs do.
+
+        Returns `episodes_written`. A call that raises has changed nothing.
+        """
+        if self._closed:
+            raise UsageError(f"the writer of {self.path} is closed")
+        unfinished, ended = dict(self._unfinished), []
+        for fragment in [fragments] if isinstance(fragments, Fragment) else fragments:
+            if not isinstance(fragment, Fragment):
+                raise TypeError(f"write takes Fragments, not a {type(fragment).__name__}")
+            for tree, columns in zip(self._trees, (fragment.obs, fragment.actions), strict=True):
+                episodes.check_columns(tree, columns, len(fragment))
+            source = fragment.worker_index, fragment.vector_index, fragment.agent_id
+            for piece in fragment.split():
+                pieces = unfinished.pop(source, [])
+                if pieces and not _continues(pieces[-1], piece):  # Its worker failed, say.
+                    ended.append(pieces)
+                    pieces = []
+                if piece.terminated[-1] or piece.truncated[-1]:
+                    ended.append([*pieces, piece])
+                else:
+                    unfinished[source] = [*pieces, piece]
+        self._commit(ended)
+        self._unfinished = unfinished
+        return self.episodes_written
+
+    def close(self) -> None:
+        """Store the unfinished episodes as truncated ones, and let other writers in."""
+        ended, self._unfinished, self._closed = list(self._unfinished.values()), {}, True
+        try:
+            self._commit(ended)
+        finally:
+            self._lock.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DatasetError(
+                f"another writer has {self.path} open; close it, or give each its own folder", self.path
+            ) from None
+
+    def _exists(self) -> bool:
+        """Whether there is more than a writer leaves that is killed while it creates the dataset."""
+        shards = self._data / files.SHARDS
+        if (self._data / files.METADATA).exists() or any(shards.glob("*.hdf5")):
+            return True
+        return (self._data / files.INDEX).exists() and not shards.exists()
+
+    def _create(self, spaces: dict[str, Any]) -> dict[str, Any]:
+        name = re.sub(r"[^-\w]", "_", self.path.name)
+        metadata = spaces | {
+            "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
+            "minari_version": files.minari.__version__,
+            "data_format": "hdf5",
+            "jpeg_encoding": False,
+            "total_episodes": 0,
+            "total_steps": 0,
+        }
+        (self._data / files.SHARDS).mkdir(exist_ok=True)
+        with files.replacing(self._data / files.INDEX) as draft:
+            h5py.File(draft, "w", libver=files.LIBVER).close()
+        files.write_metadata(self._data, metadata)
+        files.flush(self.path)
+        files.flush(self.path.parent)
+        return metadata
+
+    def _resume(self, spaces: dict[str, Any]) -> dict[str, Any]:
+        metadata = files.read_metadata(self._data)
+        if "shmvec" not in metadata:
+            raise DatasetError(f"{self.path} was not written by shmvec; write to a new folder", self.path)
+        for name, space in spaces.items():
+            if metadata[name] != space:
+                raise DatasetError(f"{self.path} holds another {name}; write to a new folder", self.path)
+        committed = set(files.read_index(self._data, metadata["total_episodes"]))
+        for shard in (self._data / files.SHARDS).glob("*.hdf5"):
+            if f"{files.SHARDS}/{shard.name}" not in committed:
+                shard.unlink()
+        return metadata
+
+    def _commit(self, ended: list[list[Fragment]]) -> None:
+        if not ended:
+            return
+        first, steps, content = self.episodes_written, 0, io.BytesIO()
+        names = [f"episode_{first + offset}" for offset in range(len(ended))]
+        with h5py.File(content, "w", libver=files.LIBVER) as file:
+            for offset, (name, pieces) in enumerate(zip(names, ended, strict=True)):
+                episodes.store(file.create_group(name), first + offset, Fragment.concat(pieces), self._infos)
+                steps += sum(map(len, pieces))
+        shard = files.shard_name(first, content.getbuffer())
+        with files.replacing(self._data / shard) as draft:
+            draft.write_bytes(content.getbuffer())
+        with files.replacing(self._data / files.INDEX) as draft:
+            shutil.copyfile(self._data / files.INDEX, draft)
+            with h5py.File(draft, "a", libver=files.LIBVER, locking=False) as index:
+                for stale in range(first, len(index)):  # Linked by a writer that never committed them.
+                    del index[f"episode_{stale}"]
+                for name in names:
+                    index[name] = h5py.ExternalLink(shard, name)
+        totals = {"total_episodes": first + len(ended), "total_steps": self._metadata["total_steps"] + steps}
+        files.write_metadata(self._data, self._metadata | totals)
+        self._metadata |= totals
+
+
+def _continues(before: Fragment, after: Fragment) -> bool:
+    return bool(before.episode_ids[-1] == after.episode_ids[0] and before.t[-1] + 1 == after.t[0])

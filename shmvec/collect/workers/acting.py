@@ -1,0 +1,76 @@
+"""Asks a policy for a batch of actions, and prepares them for the envs."""
+
+import copy
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from shmvec.collect.fragment import map_leaves, object_array
+from shmvec.collect.weights import as_array, is_torch_module
+from shmvec.errors import MisfitError
+from shmvec.layout.tree import Array, Leaf, Tree
+
+
+def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> tuple[Any, dict[str, Array]]:
+    """The actions [count, ...] and the extras for `obs`, in arrays that the policy cannot reach."""
+    if is_torch_module(policy):
+        with sys.modules["torch"].no_grad():
+            answer = policy(_as_tensors(obs, policy))
+    else:
+        answer = policy(obs)
+    actions, extras = answer if _has_extras(answer, tree) else (answer, {})
+    try:
+        extras = {name: as_array(value) for name, value in extras.items()}
+        for name, column in extras.items():
+            if column.shape[:1] != (count,):
+                raise MisfitError(f"the extra {name!r} has shape {column.shape}, not a row for each")
+        return tree.nest([_column(leaf, leaf.pick(actions), count) for leaf in tree.leaves]), extras
+    except MisfitError as error:
+        raise MisfitError(f"policy {policy_id!r}, given a batch of {count} observations: {error}") from None
+
+
+def _has_extras(answer: Any, tree: Tree) -> bool:
+    if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
+        return False
+    match tree.shape:  # An action may itself be a pair that ends in a dict.
+        case ("tuple", (_, ("dict", parts))):
+            return {key for key, _ in parts} != set(answer[1])
+    return True
+
+
+def _column(leaf: Leaf, value: Any, count: int) -> Array:
+    column = object_array(copy.deepcopy(value)) if leaf.dtype is None else as_array(value)
+    if column.shape != (count, *leaf.shape):
+        raise MisfitError(f"{leaf.name} has shape {column.shape}, but must have {(count, *leaf.shape)}")
+    return column if leaf.dtype is None else leaf.cast(column)
+
+
+def _as_tensors(obs: Any, module: Any) -> Any:
+    """On the module's device, and floats in its dtype."""
+    torch = sys.modules["torch"]
+    like = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
+
+    def convert(column: Array) -> Any:
+        if column.dtype == object:
+            return column
+        return torch.from_numpy(column).to(like.device, like.dtype if column.dtype.kind == "f" else None)
+
+    return map_leaves(convert, obs)
+
+
+def fit_actions(space: Space[Any], actions: Any, rescale: bool, clip: bool) -> Any:
+    """Within each Box, map [-1, 1] onto the bounds of floats that have two, then clip to the bounds."""
+    if isinstance(space, spaces.Dict):
+        return {key: fit_actions(part, actions[key], rescale, clip) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(fit_actions(*pair, rescale, clip) for pair in zip(space.spaces, actions, strict=True))
+    if not isinstance(space, spaces.Box):
+        return actions
+    if rescale and actions.dtype.kind == "f":
+        bounded = space.bounded_below & space.bounded_above
+        low, high = np.where(bounded, space.low, -1) / 2, np.where(bounded, space.high, 1) / 2
+        actions = (low + high + actions * (high - low)).astype(actions.dtype)
+    return np.clip(actions, space.low, space.high) if clip else actions

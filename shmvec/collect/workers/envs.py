@@ -1,0 +1,174 @@
+"""A worker's envs: an engine, seen agent by agent. A single-agent env has the one agent None."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from shmvec.collect.fragment import map_leaves, object_array
+from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces
+from shmvec.engine.engine import Engine
+from shmvec.engine.results import Finals, Rows, Tables
+from shmvec.envs.dialects import adapt, lookup
+from shmvec.envs.multi_agent import ALIVE, TERMINATED, TRUNCATED, JointEnv
+from shmvec.layout.tree import Array, Tree
+
+
+class View(NamedTuple):
+    """What an agent faces in n envs."""
+
+    obs: Any  #: [n, ...]
+    alive: Array  #: bool [n]: whether it is to act.
+
+
+class Outcome(NamedTuple):
+    """What a step of n envs brought an agent. It counts only where the agent acted."""
+
+    obs: Any  #: [n, ...], never that of a reset.
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    infos: list[dict[Any, Any]]
+
+
+class Step(NamedTuple):
+    outcomes: dict[Hashable, Outcome]
+    views: dict[Hashable, View]  #: Of the next episode, where one has ended.
+    ended: list[int]  #: The positions of those.
+    infos: list[dict[Any, Any]]
+
+
+class WorkerEnvs:
+    def __init__(self, settings: Settings, place: Place, rebuilds: int) -> None:
+        self.count = settings.envs_per_worker
+        # Only what builds an env, as it may have to cross to another process.
+        recipe = _Recipe(
+            settings.env_creator,
+            dict(settings.env_config),
+            settings.validate_env if place.validates and not rebuilds else None,
+            settings.horizon,
+            settings.video_folder and os.path.join(settings.video_folder, _video_name(place, rebuilds)),
+            settings.video_every,
+        )
+        factories = [
+            functools.partial(recipe.build, place.index, row, place.num_workers) for row in range(self.count)
+        ]
+        options = {**place.pool_options, "num_workers": settings.env_processes}
+        self.engine = Engine(factories, options, read_infos=_read_infos, equal_spaces=("action_space",))
+        spec: Any = self.engine.specs[0]
+        self._agents: list[Hashable] | None = spec.metadata["shmvec.agents"]
+        self.spaces: Spaces = (
+            {None: (spec.observation_space, spec.action_space)}
+            if self._agents is None
+            else {a: (spec.observation_space["agents"][a], spec.action_space[a]) for a in self._agents}
+        )
+
+    def reset(self, seeds: list[int]) -> dict[Hashable, View]:
+        return self._views(_arrays(self.engine.obs_tree, self.engine.reset(seeds)[0]), self.count)
+
+    def step(self, rows: Array, actions: dict[Hashable, Any]) -> Step:
+        """Step the envs `rows`. Each agent has an action for each, which counts only where it is alive."""
+        engine, tree = self.engine, self.engine.obs_tree
+        selection = None if len(rows) == self.count else engine.select(rows)
+        result = engine.step(actions[None] if self._agents is None else actions, selection)
+        obs, rewards, terminated, truncated, (infos, finals) = result
+        reached = obs = _arrays(tree, obs)
+        if finals is not None:
+            reached = map_leaves(np.copy, obs)
+            put_rows(reached, finals.positions, _arrays(tree, tree.stack(finals.obs)))
+            for position, info in zip(finals.positions, finals.infos, strict=True):
+                infos[position] = info
+        if self._agents is None:
+            outcomes: dict[Hashable, Outcome] = {
+                None: Outcome(reached, rewards, terminated, truncated, infos)
+            }
+        else:
+            outcomes = {a: _outcome(a, k, reached, truncated, infos) for k, a in enumerate(self._agents)}
+        return Step(outcomes, self._views(obs, len(rows)), [] if finals is None else finals.positions, infos)
+
+    def apply(self, function: Callable[..., Any], with_context: bool) -> list[Any]:
+        return self.engine.apply(_apply, [(function, with_context)] * self.count)
+
+    def _views(self, obs: Any, count: int) -> dict[Hashable, View]:
+        if self._agents is None:
+            return {None: View(obs, np.ones(count, bool))}
+        return {a: View(obs["agents"][a], obs["flags"][:, ALIVE, k]) for k, a in enumerate(self._agents)}
+
+
+def take_rows(columns: Any, rows: Any) -> Any:
+    return map_leaves(lambda column: column[rows], columns)
+
+
+def put_rows(columns: Any, rows: Any, values: Any) -> None:
+    map_leaves(lambda column, value: column.__setitem__(rows, value), columns, values)
+
+
+def _outcome(agent: Hashable, k: int, joint: Any, past_horizon: Array, infos: list[Any]) -> Outcome:
+    flags = joint["flags"][:, :, k]
+    terminated = flags[:, TERMINATED]
+    truncated = flags[:, TRUNCATED] | (~terminated & (past_horizon | ~flags[:, ALIVE]))
+    own = [info.get(agent, {}) for info in infos]
+    return Outcome(joint["agents"][agent], joint["rewards"][:, k], terminated, truncated, own)
+
+
+def _arrays(tree: Tree, obs: Any) -> Any:
+    """A batch from the engine, with object arrays for its leaves of no fixed size."""
+    parts = [leaf.pick(obs) for leaf in tree.leaves]
+    return tree.nest([object_array(part) if isinstance(part, tuple) else part for part in parts])
+
+
+def _read_infos(tables: Tables, rows: Rows, *flags: Array) -> tuple[list[Any], Finals | None]:
+    return tables.info.values(rows), tables.finals(rows, *flags)
+
+
+def _video_name(place: Place, rebuilds: int) -> str:
+    return f"worker-{place.index}" + (
+        f".{place.generation}.{rebuilds}" if place.generation or rebuilds else ""
+    )
+
+
+class _Recipe(NamedTuple):
+    creator: Any
+    config: dict[str, Any]
+    validate: Callable[[Any], Any] | None
+    horizon: int | None
+    video_folder: str | None
+    video_every: int
+
+    def build(self, worker_index: int, vector_index: int, num_workers: int) -> "_Hosted":
+        context = EnvContext(copy.deepcopy(self.config))
+        vars(context).update(worker_index=worker_index, vector_index=vector_index, num_workers=num_workers)
+        created = self.creator(context)
+        joint = lookup(created, "possible_agents") is not None
+        env: Any = JointEnv(created) if joint else adapt(created)
+        agents = env.possible_agents if joint else None
+        try:
+            if self.validate is not None and vector_index == 0:
+                self.validate(created)
+            if self.horizon is not None:
+                env = gymnasium.wrappers.TimeLimit(env, self.horizon)
+            if self.video_folder is not None and vector_index == 0:
+                env = gymnasium.wrappers.RecordVideo(
+                    env, self.video_folder, lambda k: k % self.video_every == 0, disable_logger=True
+                )
+        except BaseException:
+            env.close()
+            raise
+        return _Hosted(env, created, context, agents)
+
+
+class _Hosted(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps what the user's creator returned within reach, beneath whatever was put around it."""
+
+    def __init__(self, env: Any, created: Any, context: EnvContext, agents: list[Hashable] | None) -> None:
+        super().__init__(env)
+        self.created, self.context = created, context
+        self.metadata = {"shmvec.agents": agents}
+
+
+def _apply(hosted: _Hosted, function: Callable[..., Any], with_context: bool) -> Any:
+    return function(hosted.created, hosted.context) if with_context else function(hosted.created)

@@ -1,0 +1,147 @@
+"""What every worker of a set is built from."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import numbers
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from gymnasium import Space
+
+from shmvec.engine.options import check_integer
+
+CALLBACKS = "on_episode_start", "on_episode_step", "on_episode_end", "postprocess_fragment", "on_sample_end"
+
+#: An observation space and an action space, by agent or by policy.
+Spaces = dict[Hashable, tuple[Space[Any], Space[Any]]]
+
+
+class EnvContext(dict[str, Any]):
+    """The env's own copy of `env_config`, with its place in the set as attributes."""
+
+    worker_index: int  #: 0 for the local worker.
+    vector_index: int  #: Among the envs of its worker.
+    num_workers: int  #: How many remote workers the set had once this one had joined it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Which worker this is."""
+
+    index: int
+    num_workers: int
+    generation: int = 0  #: How many workers had this index before it.
+    validates: bool = False  #: Whether it is the one to run `validate_env`.
+    #: The options of its own pool of env processes.
+    pool_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """See docs/workerset.md."""
+
+    env_creator: Callable[[EnvContext], Any] | None
+    policies: Mapping[Hashable, Any]
+    seed: int
+    env_config: Mapping[str, Any]
+    validate_env: Callable[[Any], Any] | None
+    envs_per_worker: int
+    env_processes: int
+    fragment_length: int
+    batch_mode: str
+    horizon: int | None
+    clip_rewards: bool | float
+    clip_actions: bool
+    rescale_actions: bool
+    observation_filter: str | None
+    callbacks: Any
+    video_folder: str | None
+    video_every: int
+    policy_mapping_fn: Callable[[Any], Hashable] | None
+    policies_to_train: list[Hashable]
+
+    def __post_init__(self) -> None:
+        if not (self.env_creator is None or callable(self.env_creator)):
+            raise TypeError(
+                f"env_creator is a {type(self.env_creator).__name__}, not a function that builds an env; "
+                'pass one such as `lambda context: gymnasium.make("CartPole-v1")`'
+            )
+        for name in "seed", "env_processes":
+            check_integer(name, getattr(self, name), 0)
+        for name in "envs_per_worker", "fragment_length", "video_every":
+            check_integer(name, getattr(self, name), 1)
+        if self.horizon is not None:
+            check_integer("horizon", self.horizon, 1)
+        check_choice("batch_mode", self.batch_mode, "truncate_episodes", "complete_episodes")
+        check_choice("observation_filter", self.observation_filter, None, "mean_std")
+        if not (isinstance(self.clip_rewards, numbers.Real) and float(self.clip_rewards) >= 0):
+            raise ValueError(
+                f"clip_rewards must be True, False or a positive bound, not {self.clip_rewards!r}"
+            )
+        if not self.policies:
+            raise ValueError("policies is empty; pass a policy, or a dict of them by id")
+        for policy_id, policy in self.policies.items():
+            if not callable(policy):
+                raise TypeError(
+                    f"policy {policy_id!r} is a {type(policy).__name__}, which cannot be called with a "
+                    "batch of observations"
+                )
+        self.check_ids(self.policies_to_train, "policies_to_train")
+        self._check_callbacks()
+
+    def check_ids(self, ids: Any, name: str) -> list[Hashable]:
+        """These policy ids as a list; None stands for all."""
+        if isinstance(ids, str):
+            raise TypeError(f"{name} must be a list of policy ids, such as [{ids!r}]")
+        ids = list(self.policies if ids is None else ids)
+        if unknown := [each for each in ids if each not in self.policies]:
+            raise ValueError(f"{name} names the policy {unknown[0]!r}, but the ids are {list(self.policies)}")
+        return list(dict.fromkeys(ids))
+
+    def policy_of(self, agent: Hashable) -> Hashable:
+        if self.policy_mapping_fn is not None:
+            return self.check_ids([self.policy_mapping_fn(agent)], f"policy_mapping_fn({agent!r})")[0]
+        if len(self.policies) == 1:
+            return next(iter(self.policies))
+        if agent not in self.policies:
+            raise ValueError(
+                f"which of {list(self.policies)} is to play agent {agent!r}? Pass policy_mapping_fn"
+            )
+        return agent
+
+    def derive_seed(self, *parts: Any) -> int:
+        """32 bits that depend on the seed and on `parts`."""
+        text = " ".join(map(str, (self.seed, *parts)))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest())
+
+    def make_callbacks(self) -> dict[str, Callable[..., Any]]:
+        given = self.callbacks() if isinstance(self.callbacks, type) else self.callbacks
+        if isinstance(given, Mapping):
+            return dict(given)
+        return {name: getattr(given, name) for name in CALLBACKS if hasattr(given, name)}
+
+    def _check_callbacks(self) -> None:
+        given = self.callbacks
+        if given is None:
+            return
+        ours = [name for name in dir(given) if name.startswith(("on_", "postprocess_"))]
+        names = list(given) if isinstance(given, Mapping) else ours
+        if set(names) - set(CALLBACKS) or not (names or isinstance(given, Mapping)):
+            raise ValueError(f"callbacks may have {', '.join(CALLBACKS)}, but has {names or 'none of them'}")
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def is_builder(policy: Any) -> bool:
+    """Whether this is a class, or a function that needs two arguments, which no policy does."""
+    if isinstance(policy, type):
+        return True
+    if not (inspect.isfunction(policy) or inspect.ismethod(policy) or isinstance(policy, functools.partial)):
+        return False
+    parameters = inspect.signature(policy).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2

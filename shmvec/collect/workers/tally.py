@@ -1,0 +1,119 @@
+"""What sampling leaves besides fragments: finished episodes, and the statistics of observations."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from shmvec.layout.tree import Array
+
+if TYPE_CHECKING:
+    from shmvec.jit.stats import RunningStats
+
+CLIP = 10.0  #: In standard deviations.
+KEPT_EPISODES = 10_000
+
+#: By policy id and the name of a leaf.
+Statistics = dict[tuple[Hashable, str], "RunningStats"]
+
+
+@dataclasses.dataclass
+class EpisodeRecord:
+    """An episode as callbacks and `finished_episodes` show it. Rewards are the env's own, never clipped."""
+
+    id: int
+    worker_index: int
+    vector_index: int
+    length: int = 0  #: In env steps.
+    agent_rewards: dict[Hashable, float] = dataclasses.field(default_factory=dict)
+    info: dict[Any, Any] = dataclasses.field(default_factory=dict)  #: That of the latest step.
+    user_data: dict[Any, Any] = dataclasses.field(default_factory=dict)  #: For callbacks to fill.
+
+    @property
+    def total_reward(self) -> float:
+        return sum(self.agent_rewards.values())
+
+
+class Tally:
+    """A remote worker hands in what is new in its own with each sample. The local worker's is the total."""
+
+    def __init__(self) -> None:
+        self.episodes: deque[EpisodeRecord] = deque(maxlen=KEPT_EPISODES)
+        self.statistics: Statistics = {}
+        self._fresh: Statistics = {}
+
+    def take_news(self) -> "Tally":
+        news = Tally()
+        news.episodes, self.episodes = self.episodes, news.episodes
+        news.statistics, self._fresh = self._fresh, {}
+        return news
+
+    def merge(self, news: "Tally") -> None:
+        self.episodes += news.episodes
+        for key, fresh in news.statistics.items():
+            _add(self.statistics, key, fresh)
+
+    def normalize(
+        self, policy_id: Hashable, space: Space[Any], obs: Any, learn: bool, name: str = "obs"
+    ) -> Any:
+        """`obs` of `space`, with each Box standardised. With `learn`, it first joins the statistics."""
+        if isinstance(space, spaces.Dict):
+            parts = space.spaces.items()
+            return {k: self.normalize(policy_id, part, obs[k], learn, f"{name}[{k!r}]") for k, part in parts}
+        if isinstance(space, spaces.Tuple):
+            return tuple(
+                self.normalize(policy_id, part, obs[i], learn, f"{name}[{i}]") for i, part in enumerate(space)
+            )
+        return (
+            self._normalize_box((policy_id, name), space, obs, learn)
+            if isinstance(space, spaces.Box)
+            else obs
+        )
+
+    def _normalize_box(self, key: tuple[Hashable, str], space: spaces.Box, obs: Any, learn: bool) -> Array:
+        from shmvec.jit.stats import RunningStats  # Here, as numba takes a worker half a second to load.
+
+        empty = RunningStats.empty(space.shape)
+        if learn:
+            batch = empty.updated(obs)
+            _add(self.statistics, key, batch)
+            _add(self._fresh, key, batch)
+        return self.statistics.get(key, empty).normalize(obs, CLIP, _dtype(space))
+
+    def export(self) -> dict[Hashable, dict[str, dict[str, Any]]]:
+        state: dict[Hashable, dict[str, dict[str, Any]]] = {}
+        for (policy_id, name), stats in self.statistics.items():
+            state.setdefault(policy_id, {})[name] = dataclasses.asdict(stats)
+        return state
+
+    def restore(self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]]) -> None:
+        from shmvec.jit.stats import RunningStats
+
+        self.statistics = {
+            (policy_id, name): RunningStats(
+                int(stats["count"]),
+                np.array(stats["mean"], np.float64),
+                np.array(stats["squares"], np.float64),
+            )
+            for policy_id, leaves in state.items()
+            for name, stats in leaves.items()
+        }
+
+
+def filtered_space(space: Space[Any]) -> Space[Any]:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, filtered_space(part)) for key, part in space.spaces.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([filtered_space(part) for part in space.spaces])
+    return spaces.Box(-CLIP, CLIP, space.shape, _dtype(space)) if isinstance(space, spaces.Box) else space
+
+
+def _dtype(space: spaces.Box) -> Any:
+    return np.float64 if space.dtype == np.float64 else np.float32
+
+
+def _add(statistics: Statistics, key: tuple[Hashable, str], more: "RunningStats") -> None:
+    statistics[key] = statistics[key].merged(more) if key in statistics else more

@@ -1,0 +1,177 @@
+"""A worker: envs, copies of the policies, and what samples from the two. The same class runs everywhere."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from shmvec.collect import weights as policy_weights
+from shmvec.collect.fragment import Fragment
+from shmvec.collect.workers.envs import WorkerEnvs
+from shmvec.collect.workers.lane import Lane
+from shmvec.collect.workers.run import Run
+from shmvec.collect.workers.settings import Place, Settings, Spaces, is_builder
+from shmvec.collect.workers.streams import RandomStreams
+from shmvec.collect.workers.tally import Tally, filtered_space
+from shmvec.errors import UsageError
+from shmvec.layout.tree import Tree, shape_of
+
+
+class Worker:
+    """What `local_worker()` returns, and what functions are given on a remote one. See docs/workerset.md."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        place: Place,
+        tally: Tally,
+        spaces: Spaces | None = None,
+        beat: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Given the `spaces` of the policies' envs, it builds no env until it has to sample."""
+        self.worker_index, self.num_workers = place.index, place.num_workers
+        #: By policy id: the number of the `sync_weights` call that its weights are from.
+        self.weights_versions: dict[Hashable, int] = dict.fromkeys(settings.policies, 0)
+        self._settings, self._place, self._tally, self._beat = settings, place, tally, beat
+        self._streams = RandomStreams(settings.derive_seed("worker", place.index, place.generation))
+        self._envs: WorkerEnvs | None = None
+        self._run: Run | None = None
+        self._builds = self._runs = self._steps = 0
+        self._stopped = False
+        try:
+            with self._streams:
+                self._spaces = self._policy_spaces(self._ready_envs()) if spaces is None else spaces
+                self.observation_spaces = {
+                    policy_id: filtered_space(pair[0]) if settings.observation_filter else pair[0]
+                    for policy_id, pair in self._spaces.items()
+                }
+                self.action_spaces = {policy_id: pair[1] for policy_id, pair in self._spaces.items()}
+                self.policies = {key: self._build(key, policy) for key, policy in settings.policies.items()}
+                self._callbacks = settings.make_callbacks()
+        except BaseException:
+            self.stop()
+            raise
+
+    def sample(self) -> list[Fragment]:
+        """A fragment for each env and agent. After an exception, the next call begins new episodes."""
+        with self._streams:
+            run, self._run = self._run, None
+            run = run or self._begin_run()
+            fragments, steps = run.sample(self, self._beat)
+            self._run = run
+            self._steps += steps
+            if postprocess := self._callbacks.get("postprocess_fragment"):
+                fragments = [own if (new := postprocess(self, own)) is None else new for own in fragments]
+            if on_end := self._callbacks.get("on_sample_end"):
+                on_end(self, fragments)
+        return fragments
+
+    def get_policy(self, policy_id: Hashable = None) -> Any:
+        """The id may be left out if there is only one policy."""
+        return self.policies[self._only(policy_id)]
+
+    def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
+        """A copy of the weights of these policies, by default of all, by policy id."""
+        ids = self._settings.check_ids(policies, "policies")
+        return {policy_id: policy_weights.get_weights(self.policies[policy_id]) for policy_id in ids}
+
+    def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
+        """Write `{policy_id: weights}` into the policies. Their version changes only if one is given."""
+        for policy_id in self._settings.check_ids(weights, "weights"):
+            policy_weights.set_weights(self.policies[policy_id], weights[policy_id])
+            if version is not None:
+                self.weights_versions[policy_id] = version
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(worker, *args)`."""
+        with self._streams:
+            return function(self, *args)
+
+    def foreach_policy(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        return [function(policy, policy_id) for policy_id, policy in self.policies.items()]
+
+    def foreach_trainable_policy(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        return [function(self.policies[key], key) for key in self._settings.policies_to_train]
+
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        return self._ready_envs().apply(function, False) if self._builds else []
+
+    def foreach_env_with_context(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        return self._ready_envs().apply(function, True) if self._builds else []
+
+    def filter_obs(self, obs: Any, policy_id: Hashable = None) -> Any:
+        """One observation of an env, or a batch, as the policy would see it. The filter learns nothing."""
+        policy_id = self._only(policy_id)
+        if self._settings.observation_filter is None:
+            return obs
+        return self._tally.normalize(policy_id, self._spaces[policy_id][0], obs, learn=False)
+
+    def stop(self) -> None:
+        """Close the envs. The policies stay usable."""
+        envs, self._envs, self._run, self._stopped = self._envs, None, None, True
+        if envs is not None:
+            envs.engine.close()
+
+    def _only(self, policy_id: Hashable) -> Hashable:
+        if policy_id is None and len(self.policies) == 1:
+            return next(iter(self.policies))
+        return self._settings.check_ids([policy_id], "policy_id")[0]
+
+    def _ready_envs(self) -> WorkerEnvs:
+        if self._stopped:
+            raise UsageError(f"worker {self.worker_index} is stopped")
+        if self._settings.env_creator is None:
+            raise UsageError("there is no env to sample from, as env_creator is None")
+        if self._envs is not None and self._envs.engine.client.refusal is not None:  # An env has raised.
+            self._envs.engine.close()
+            self._envs = None
+        if self._envs is None:
+            self._envs = WorkerEnvs(self._settings, self._place, self._builds)
+            self._builds += 1
+        return self._envs
+
+    def _policy_spaces(self, envs: WorkerEnvs) -> Spaces:
+        found: Spaces = {}
+        for agent, pair in envs.spaces.items():
+            policy_id = self._settings.policy_of(agent)
+            if not alike(usual := found.setdefault(policy_id, pair), pair):
+                raise ValueError(
+                    f"policy {policy_id!r} is to play agent {agent!r}, whose spaces are {pair}, and "
+                    f"another whose spaces are {usual}; give each kind of agent its own policy"
+                )
+        first, *others = found.values()
+        if all(alike(first, other) for other in others):  # Then they also suit a policy that plays nobody.
+            return {policy_id: found.get(policy_id, first) for policy_id in self._settings.policies}
+        return found
+
+    def _build(self, policy_id: Hashable, policy: Any) -> Any:
+        if not is_builder(policy):
+            return policy
+        if policy_id not in self._spaces:
+            raise ValueError(
+                f"no env or dataset tells the spaces of policy {policy_id!r}; pass it ready-built"
+            )
+        spaces = copy.deepcopy((self.observation_spaces[policy_id], self.action_spaces[policy_id]))
+        spaces[1].seed(
+            self._settings.derive_seed("space", self.worker_index, self._place.generation, policy_id)
+        )
+        return policy(*spaces)
+
+    def _begin_run(self) -> Run:
+        envs, settings, index = self._ready_envs(), self._settings, self.worker_index
+        # Envs are numbered through the set, so no two share a seed, and how they are split does not matter.
+        numbers = [(index - 1) * envs.count + row for row in range(envs.count)]
+        base = settings.derive_seed("env", self._place.generation, self._runs)
+        self._runs += 1
+        lanes = []
+        for agent in envs.spaces:
+            policy_id = settings.policy_of(agent)
+            tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
+            lanes.append(Lane(agent, policy_id, tree, envs.count))
+        seeds = [(base + number) % 2**31 for number in numbers]
+        return Run(settings, envs, seeds, lanes, self._tally, self._callbacks)
+
+
+def alike(one: Iterable[Any], other: Iterable[Any]) -> bool:
+    """Whether the values of these spaces have the same nesting, shapes and dtypes."""
+    pairs = zip(one, other, strict=True)
+    return all(Tree(shape_of(a), "").matches(Tree(shape_of(b), "")) for a, b in pairs)
