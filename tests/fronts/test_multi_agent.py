@@ -40,6 +40,7 @@ def constant(envs, action):
     [("relay", 0, 20), ("relay", 3, 20), ("spread", 2, 20), ("speaker", 1, 20), ("walkers", 2, 130)],
 )
 def test_a_whole_run_equals_a_serial_one(name, num_workers, steps):
+    has_state = name != "walkers"  # Its own state() raises once a walker has fallen.
     serial = [ENVS[name]() for _ in range(3)]
     for index, env in enumerate(serial):
         env.reset(seed=4 + index)
@@ -53,12 +54,13 @@ def test_a_whole_run_equals_a_serial_one(name, num_workers, steps):
         log = []
         for _ in range(steps):
             actions = {agent: envs.action_space(agent).sample() for agent in envs.possible_agents}
-            log.append((actions, envs.step(actions), envs.alive, envs.state()))
+            log.append((actions, envs.step(actions), envs.alive, has_state and envs.state()))
     resets = absences = 0
     for actions, (obs, rewards, terminated, truncated, infos), alive, state in log:
         for index, env in enumerate(serial):
             want = serial_step(env, {agent: batch[index] for agent, batch in actions.items()})
-            assert_same(state[index], env.state())
+            if has_state:
+                assert_same(state[index], env.state())
             resets += want.final is not None
             for agent in env.possible_agents:
                 space = env.observation_space(agent)

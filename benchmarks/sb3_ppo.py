@@ -1,0 +1,73 @@
+"""Stable-Baselines3's PPO with large batches, end to end, on ShmVecEnv and on SB3's own VecEnvs.
+
+A turn is one rollout and its update. The exit status is 1 unless ShmVecEnv is the fastest.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
+
+from benchmarks.tables import hardware, markdown, verdict
+from benchmarks.workloads import WORKLOADS
+from shmvec import ShmVecEnv
+from shmvec.cli.arguments import whole_number
+from shmvec.cli.lineup import describe_machine
+from shmvec.cli.measure import Contender, Results, interleave, repeat
+
+VEC_ENVS = {
+    # By its default start method each worker would load a torch of its own, at about 200 MB.
+    "SubprocVecEnv": lambda fns: SubprocVecEnv(fns, start_method="fork"),
+    "DummyVecEnv": DummyVecEnv,
+    "ShmVecEnv": ShmVecEnv,
+}
+MINIBATCHES = EPOCHS = 4
+
+
+def training(envs, horizon: int) -> Contender:
+    steps = horizon * envs.num_envs
+    options = {"n_steps": horizon, "batch_size": steps // MINIBATCHES, "n_epochs": EPOCHS}
+    model = PPO("MlpPolicy", VecMonitor(envs), **options, seed=0, device="cpu")
+    return repeat(lambda: model.learn(steps, reset_num_timesteps=False), steps, warmup=0)
+
+
+def measure(workload: str, args: argparse.Namespace) -> Results:
+    fns = WORKLOADS[workload].fns[:1] * args.envs
+    with contextlib.ExitStack() as stack:
+        contenders = {
+            name: training(stack.enter_context(contextlib.closing(make(fns))), args.horizon)
+            for name, make in VEC_ENVS.items()
+        }
+        return interleave(contenders, rounds=args.rounds, seconds=0)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("workload", nargs="?", choices=["cartpole", "cheetah"], default="cartpole")
+    add("--envs", type=whole_number(1), default=64, help="default: %(default)s")
+    add("--horizon", type=whole_number(8), default=64, help="steps of an env a turn (default: %(default)s)")
+    add("--rounds", type=whole_number(1), default=7, help="default: %(default)s")
+    add("--threads", type=whole_number(1), help="torch's, for all three (default: torch's own choice)")
+    args = parser.parse_args(argv)
+    if args.threads:
+        torch.set_num_threads(args.threads)
+
+    results = measure(args.workload, args)
+    ratios = {name: results.ratio("ShmVecEnv", name) for name in VEC_ENVS if name != "ShmVecEnv"}
+    rows = [[name, results.rate(name), ratio, verdict(ratio.median > 1)] for name, ratio in ratios.items()]
+    rows.append(["ShmVecEnv", results.rate("ShmVecEnv"), "", ""])
+    print(hardware(describe_machine()))
+    print(
+        f"{args.workload}, {args.envs} envs x {args.horizon} steps, {torch.get_num_threads()} torch threads\n"
+    )
+    print(markdown(["PPO on", "steps/s (quartiles)", "ShmVecEnv, times as fast", "above 1"], rows))
+    return int(any(ratio.median <= 1 for ratio in ratios.values()))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
