@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from shmvec.errors import UsageError
+from shmvec.jit.gae import check_discount
 from shmvec.jit.stats import EPSILON, NotFiniteError, RunningStats
 from shmvec.layout.actions import as_array
 from shmvec.layout.tree import Array, Tree
@@ -46,12 +47,8 @@ class Normalizer:
         for name, flag in ("observations", observations), ("rewards", rewards), ("frozen", frozen):
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
-        if not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) <= 1:
-            raise ValueError(f"gamma must be a number from 0 to 1, not {gamma!r}")
-        if clip is not None and not (isinstance(clip, numbers.Real) and float(clip) > 0):
-            raise ValueError(f"clip must be a positive number, or None for no limit, not {clip!r}")
         self.observations, self.rewards, self.frozen = bool(observations), bool(rewards), bool(frozen)
-        self.gamma, self.clip = float(gamma), None if clip in (None, math.inf) else float(clip)
+        self.gamma, self.clip = check_discount("gamma", gamma), _checked_clip(clip)
         self._statistics = Statistics({}, RunningStats.empty())
 
     def normalize(self, obs: Any) -> Any:
@@ -178,6 +175,12 @@ class Scaling:
             obs = {leaf.path: self._counted[1][index] for index, leaf in self.leaves.items()}
             normalizer._statistics = Statistics(obs, stats)
         return rewards, discounted
+
+
+def _checked_clip(clip: Any) -> float | None:
+    if clip is not None and not (isinstance(clip, numbers.Real) and float(clip) > 0):
+        raise ValueError(f"clip must be a positive number, or None for no limit, not {clip!r}")
+    return None if clip in (None, math.inf) else float(clip)
 
 
 def _ruinous(env: Any, name: str, why: object) -> ValueError:

@@ -55,10 +55,9 @@ class Episodes(NamedTuple):
         """From the running episodes [N] and steps [T, N]: those that end, in order, and those that run on."""
         total, began = self.returns.copy(), -self.lengths
         returns, lengths = [total[:0]], [began[:0]]
-        for t, any_ended in enumerate(ended.any(axis=1).tolist()):
+        for t in range(len(rewards)):
             total += rewards[t]
-            if any_ended:
-                envs = ended[t].nonzero()[0]
+            if len(envs := ended[t].nonzero()[0]):
                 returns.append(total[envs])
                 lengths.append(t + 1 - began[envs])
                 total[envs], began[envs] = 0, t + 1
@@ -73,7 +72,7 @@ class Answers:
         self._actions: dict[int, Array] = {}
         self.extras: dict[Any, Array] = {}
         # An action of Tuple(x, Dict(...)) looks like a pair of actions and extras, but for its keys.
-        parts = tree.shape[1] if tree.shape[0] == "tuple" else ()
+        parts: Any = tree.shape[1] if tree.shape[0] == "tuple" else ()
         self._own_keys = dict(parts[1][1]).keys() if len(parts) == 2 and parts[1][0] == "dict" else None
 
     def actions(self) -> Any:

@@ -5,6 +5,7 @@ step t. Whatever a turn stores before it sends can be stored again with the same
 the engine's single commit. So after an interrupt or an error, the turn is simply taken again.
 """
 
+import contextlib
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,7 @@ from shmvec.engine.results import ALL
 from shmvec.engine.selection import Selection
 from shmvec.errors import MisfitError, ShmvecError
 from shmvec.layout.infos import object_column
-from shmvec.layout.tree import Array
+from shmvec.layout.tree import Array, Leaf
 
 if TYPE_CHECKING:
     from shmvec.collect.normalizer import Scaling
@@ -73,7 +74,8 @@ class Draft:
             arena[name][1:] for name in ("rewards", "terminated", "truncated")
         )
         self._restarted = np.zeros(shape, bool)
-        self._finals: dict[tuple[int, int], Any] = {}
+        #: By step and group: the envs that were cut short, and each leaf of their final observations.
+        self._finals: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
         self._answers = Answers(engine.action_tree, shape)
         self._sent: list[list[Job]] = []  # For each turn taken.
         self._last_turn = horizon * len(groups)
@@ -177,26 +179,26 @@ class Draft:
     def _keep_finals(self, t: int, group: Group) -> None:
         engine, tables = self._engine, self._engine.outbox.tables
         env_ids = group.env_ids[self._truncated[t, group.envs] & ~self._terminated[t, group.envs]]
-        for env, obs in zip(env_ids.tolist(), tables.final_obs.values(env_ids), strict=True):
-            self._finals[t, env] = obs
+        if not len(env_ids):
+            return
+        values, tree = tables.final_obs.values(env_ids), engine.obs_tree
         if any(engine.supervisor.restarts):
-            for env, info in zip(env_ids.tolist(), tables.final_info.values(env_ids), strict=True):
+            for row, info in enumerate(tables.final_info.values(env_ids)):
                 if info.get("restarted") is True:
                     # The lost episode is worth what its last observation was, not what a new one is.
-                    self._finals[t, env] = engine.obs_tree.nest([column[t, env] for column in self._obs])
-                    self._restarted[t, env] = True
+                    values[row] = tree.nest([column[t, env_ids[row]] for column in self._obs])
+                    self._restarted[t, env_ids[row]] = True
+        self._finals[t, group.envs.start] = env_ids, [_stacked(leaf, env_ids, values) for leaf in tree.leaves]
 
     def _stack_finals(self) -> tuple[list[Array], tuple[Array, Array]]:
-        steps, envs = index = _index_of(self._truncated & ~self._terminated)
-        columns = [np.empty((len(steps), *column.shape[2:]), column.dtype) for column in self._obs]
-        for row, (t, env) in enumerate(zip(steps.tolist(), envs.tolist(), strict=True)):
-            for leaf, column in zip(self._engine.obs_tree.leaves, columns, strict=True):
-                try:
-                    value = leaf.pick(self._finals[t, env])
-                    column[row] = value if leaf.dtype is None else leaf.conform(value)
-                except MisfitError as error:
-                    raise MisfitError(f"env {env}: the final {error}") from None
-        return columns, index
+        cut = self._truncated & ~self._terminated
+        order = np.flatnonzero(cut)
+        columns = [np.empty((len(order), *column.shape[2:]), column.dtype) for column in self._obs]
+        for (t, _), (env_ids, parts) in self._finals.items():
+            rows = order.searchsorted(t * cut.shape[1] + env_ids)
+            for column, part in zip(columns, parts, strict=True):
+                column[rows] = part
+        return columns, _index_of(cut)
 
     def _hand_out(self, index: int) -> Array:
         if index in self._seen:
@@ -210,6 +212,22 @@ class Draft:
     def _scaled(self, index: int, rows: Array) -> Array:
         assert self._scaling is not None
         return self._scaling.scale(index, rows)
+
+
+def _stacked(leaf: Leaf, env_ids: Array, observations: list[Any]) -> Array:
+    """A leaf of final observations, which come as the envs returned them, in its space's dtype."""
+    if not leaf.path and leaf.dtype is not None:
+        with contextlib.suppress(ValueError):  # Thousands of compiled envs can end at once.
+            batch = np.array(observations)
+            if batch.dtype == leaf.dtype and batch.shape[1:] == leaf.shape:
+                return batch
+    column = np.empty((len(env_ids), *leaf.shape), object if leaf.dtype is None else leaf.dtype)
+    for row, obs in enumerate(observations):
+        try:
+            column[row] = leaf.pick(obs) if leaf.dtype is None else leaf.conform(leaf.pick(obs))
+        except MisfitError as error:
+            raise MisfitError(f"env {env_ids[row]}: the final {error}") from None
+    return column
 
 
 def _index_of(mask: Array) -> tuple[Array, Array]:

@@ -30,9 +30,7 @@ def gae(
 
     The sums are taken in float64. The results are new arrays [T, N]: float64 if `values` is, else float32.
     """
-    for name, factor in ("gamma", gamma), ("lam", lam):
-        if not isinstance(factor, numbers.Real) or not 0 <= float(factor) <= 1:
-            raise ValueError(f"{name} must be a number from 0 to 1, not {factor!r}")
+    gamma, lam = check_discount("gamma", gamma), check_discount("lam", lam)
     rewards, values = as_array(rewards), as_array(values)
     if len(shape := rewards.shape) != 2:
         raise ValueError(f"rewards must be [T, N], but has shape {shape}; for one env, use rewards[:, None]")
@@ -45,12 +43,18 @@ def gae(
         _checked("terminated", terminated, shape, bool),
         _checked("truncated", truncated, shape, bool),
         _checked("final_values", final_values, shape, np.float64),
-        float(gamma),
-        float(lam),
+        gamma,
+        lam,
         advantages,
         returns,
     )
     return advantages, returns
+
+
+def check_discount(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return float(value)
 
 
 def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from shmvec import RolloutCollector, ShmvecError, UsageError
+from shmvec import CompiledEnv, RolloutCollector, ShmvecError, UsageError
 from shmvec.collect.rollout_rings import MOST_LENT
 from tests.collect.rollout_reference import Echo, Serial, Walk, assert_rollout, fields, mapped, policy
 from tests.conftest import descriptors
@@ -65,6 +65,31 @@ def test_a_real_env_with_tensors_as_actions():
         for _ in range(2):
             want = serial.collect(lambda obs: (obs[:, :1] * 1.5, {"value": obs[:, 2] * 1.5}))
             assert_rollout(collector.collect(on_tensors), want)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_compiled_envs(groups):
+    def lean(obs):
+        return (obs[:, 2] > 0.02).astype(np.int64) | (obs[:, 0] > 0.03), {}
+
+    fns = [CompiledEnv.builtin("shmvec/CartPole-v1", max_episode_steps=15)] * 7
+    serial = Serial(fns, 20, seed=0)
+    with RolloutCollector(fns, 20, seed=0, groups=groups, num_workers=0) as collector:
+        for _ in range(2):
+            assert_rollout(rollout := collector.collect(lean), serial.collect(lean))
+    assert rollout.terminated.any() and len(rollout.final_obs)
+
+
+def test_a_final_observation_that_does_not_fit_names_its_env():
+    class Short(Counter):
+        def step(self, action):
+            return np.zeros(4 - self.index), 0, False, True, {}
+
+    with (
+        RolloutCollector([partial(Short, 0), partial(Short, 1)], 2, num_workers=0) as collector,
+        pytest.raises(ValueError, match=r"env 1: the final observation has shape \(3,\)"),
+    ):
+        collector.collect(zeros)
 
 
 def test_one_group_steps_while_the_policy_acts_for_the_other(tmp_path):
