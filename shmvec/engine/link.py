@@ -90,6 +90,9 @@ class Link:
             channel.receive()
         except ChannelClosed:
             self.hung_up = True
+        except BaseException:
+            channel.close()  # First, so that a worker which misses the names can tell why.
+            raise
         finally:
             for semaphore in self._semaphores:
                 semaphore.unlink()

@@ -21,11 +21,13 @@ from shmvec.engine.waiter import Waiter
 from shmvec.envs.block import Block, EnvSpec
 from shmvec.envs.spaces import same_space
 from shmvec.ipc import linux
-from shmvec.ipc.channel import Channel, ChannelClosed, Message
+from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
 from shmvec.ipc.codec import WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
 from shmvec.ipc.semaphore import Semaphore
+
+_LOOK_SECONDS = 0.25
 
 
 class Launch(NamedTuple):
@@ -111,11 +113,16 @@ def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descr
     """Run one client's jobs until it hangs up, one fails or the worker is dismissed."""
     with contextlib.ExitStack() as stack:
         channel = stack.enter_context(contextlib.closing(Channel.adopt(channel_end)))
-        hello = channel.receive()
-        (bell,) = hello.descriptors
-        go, done = (stack.enter_context(contextlib.closing(Semaphore(n))) for n in json.loads(hello.payload))
-        channel.send(Message(p.NOTICE, b""))
         words = memoryview(Segment(control).memory).cast("q")
+        while not wait_readable([channel], _LOOK_SECONDS):
+            if words[p.DISMISSED]:
+                return
+        _, names, (bell,) = channel.receive()
+        try:
+            go, done = (stack.enter_context(contextlib.closing(Semaphore(n))) for n in json.loads(names))
+        finally:
+            channel.peek()  # A client that was interrupted has removed them, through no fault of ours.
+        channel.send(Message(p.NOTICE, b""))
         session = Session(block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)())
         stack.callback(vars(session).clear)  # Its cycles would keep every past client's rings mapped.
         waiter = Waiter(words, go, channel, launch.home)

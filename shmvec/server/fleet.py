@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from shmvec.engine import faults
@@ -38,7 +38,7 @@ class Fleet:
         self.loading = False
         self._drain_timeout = drain_timeout
         self._tallies = [_Tally()] * len(self.restarts)
-        self._broken: set[int] = set()
+        self._broken: dict[int, str] = {}  # Why each must be replaced.
         self._semaphores: list[str] = []
 
     def lend(self, worker: int, patience: float = float("inf")) -> Wiring:
@@ -49,18 +49,19 @@ class Fleet:
         self._semaphores += wiring.semaphores
         return wiring
 
-    def replace(self, workers: Sequence[int], reason: str) -> None:
-        """Raises `StartFailed`, and then they stay due for `repair`."""
-        for worker in workers:
+    def replace(self, reasons: Mapping[int, str]) -> None:
+        """Replace these workers. Raises `StartFailed`, and then they stay due for `repair`."""
+        for worker, reason in reasons.items():
             log.warning("restarting worker %d: %s", worker, reason)
             self.restarts[worker] += 1
-        self._broken.update(workers)
+            self._broken[worker] = "its last restart failed"
         self.loading = True
         try:
-            self.supervisor.replace(workers)
+            self.supervisor.replace(list(reasons))
         finally:
             self.loading = False
-        self._broken.difference_update(workers)
+        for worker in reasons:
+            del self._broken[worker]
 
     def note_failure(self, worker: int) -> None:
         """A trainer has given up on this worker. Envs that raised in a step are kept, for the trainer may
@@ -68,24 +69,29 @@ class Fleet:
         words = self._tallies[worker].words
         job = words[p.STARTED]
         if job > words[p.FINISHED] and words[p.QUEUE + 2 * (job % p.DEPTH)] & p.RESET:
-            self._broken.add(worker)
+            self._broken[worker] = "its envs could not be reset"
 
     def recall(self) -> None:
         """Wait until each worker has left its link, or is due for `repair`."""
         self._dismiss()
         deadline = time.monotonic() + self._drain_timeout
         for worker in range(len(self.restarts)):
+            was_alive = self._handle(worker).child.is_alive()
             try:
                 # It takes a new link only once it has left the old one. An idle one needs a moment too.
                 self.lend(worker, max(deadline - time.monotonic(), 1.0)).channel.close()
             except faults.StartFailed:
-                self._broken.add(worker)
+                if was_alive:
+                    self._broken.setdefault(worker, "it did not come back from its last trainer's job")
         self._sweep()
 
     def repair(self) -> None:
         """Replace the workers that are dead or broken. Raises `StartFailed`."""
-        if due := sorted(self._broken.union(self.supervisor.dead())):
-            self.replace(due, "it has died, could not reset, or stayed in its last trainer's step")
+        dead = {
+            w: f"it ended with exit code {self._handle(w).child.exitcode}" for w in self.supervisor.dead()
+        }
+        if due := dead | self._broken:
+            self.replace(due)
 
     def workers(self) -> list[dict[str, Any]]:
         """Counters since the server started. Any thread may ask."""

@@ -94,6 +94,7 @@ def _approximate(value: Any, writer: "_Writer") -> Any:
         return writer.encode(dict(value))
     if hasattr(value, "detach") and hasattr(value, "__array__"):
         return writer.encode(as_array(value))
+    base: Any
     for base in (int, float, bytes, list, tuple):
         if isinstance(value, base):
             return writer.encode(base(value))
@@ -259,7 +260,7 @@ class _Reader:
         cls: Any = _find(name)
         if not dataclasses.is_dataclass(cls) or {f.name for f in dataclasses.fields(cls)} != fields.keys():
             return _missing(name) if self._exact else self.read_namespace(fields)
-        instance = object.__new__(cls)  # type: ignore[arg-type, var-annotated]
+        instance = object.__new__(cls)  # type: ignore[arg-type]
         for field, value in fields.items():
             object.__setattr__(instance, field, value)
         return instance

@@ -83,5 +83,5 @@ class Visit:
             self._fleet.note_failure(worker)
             return None
         self._generations[worker] = generation
-        self._fleet.replace([worker], reason)
+        self._fleet.replace({worker: reason})
         return self._fleet.supervisor.pids()[worker]

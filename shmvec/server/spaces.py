@@ -65,7 +65,7 @@ def _constructor_of(space: Any) -> tuple[str, dict[str, Any]]:
             return "Sequence", {"space": space.feature_space, "stack": space.stack}
         case spaces.Graph():
             return "Graph", {"node_space": space.node_space, "edge_space": space.edge_space}
-    if isinstance(space, getattr(spaces, "OneOf", ())):
+    if hasattr(spaces, "OneOf") and isinstance(space, spaces.OneOf):
         return "OneOf", {"spaces": space.spaces}
     form = {name: getattr(space, name, None) for name in ("shape", "dtype")}
     return "Foreign", {"type_name": type(space).__qualname__, "text": repr(space)} | form

@@ -5,9 +5,11 @@ import random
 import time
 
 import posix_ipc
+import psutil
 import pytest
 
 import shmvec
+from shmvec.engine import link
 from shmvec.server.remote import RemoteSupervisor, ask_status
 from tests.server.support import assert_equals_a_serial_run, stand_still
 from tests.support import eventually
@@ -58,3 +60,26 @@ def test_semaphores_of_a_trainer_killed_as_it_links_up_are_removed(walk):
     supervisor.close()
     with shmvec.connect("walk"), pytest.raises(posix_ipc.ExistentialError):
         posix_ipc.Semaphore(wiring.semaphores[0])
+
+
+@pytest.mark.parametrize("where", ["Segment", "Semaphore", "wait_readable"])
+def test_ctrl_c_while_linking_up_costs_no_env(walk, monkeypatch, where):
+    with shmvec.connect("walk") as envs:
+        pids = envs.worker_pids
+    worker, attach = psutil.Process(pids[0]), RemoteSupervisor.attach
+
+    def attach_to_a_slow_worker(*args):
+        wiring = attach(*args)
+        worker.suspend()
+        return wiring
+
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
+        patch.setattr(RemoteSupervisor, "attach", attach_to_a_slow_worker)
+        patch.setattr(link, where, interrupt)
+        shmvec.connect("walk")
+    worker.resume()
+    with shmvec.connect("walk") as envs:
+        assert envs.worker_pids == pids, caught  # As in a notebook, the traceback is still there.
