@@ -67,13 +67,18 @@ class Hosts(contextlib.ExitStack):
         return self._hosts[library].open(entrant.setup, **setting)
 
 
-def why_absent(entrant: Entrant, case: Case, hosts: Hosts) -> str | None:
-    if entrant.library in hosts.missing:
-        return "missing"
-    # Up to eight such pools are alive at once, and may take half of the memory.
-    if entrant.process_per_env and 16 * FORK_BYTES * case.workload.num_envs > linux.available_memory():
-        return "skipped: too many processes"
-    return None
+def absentees(field: dict[str, Entrant], case: Case, missing: set[str], memory: int) -> dict[str, str]:
+    """Who cannot take part, and why. The pools of all settings are alive at once, in `memory` bytes."""
+    absent = {}
+    for name, entrant in field.items():
+        needed = entrant.process_per_env * len(entrant.settings) * case.workload.num_envs * FORK_BYTES
+        if entrant.library in missing:
+            absent[name] = "missing"
+        elif needed > memory:
+            absent[name] = "skipped: too many processes"
+        else:
+            memory -= needed
+    return absent
 
 
 def describe(setting: dict) -> str:
@@ -95,7 +100,7 @@ def best_setting(guests: dict[str, Guest], seconds: float) -> tuple[str, dict[st
 
 def measure_case(case: Case, hosts: Hosts, rounds: int, seconds: float) -> dict:
     field = {e.name: e for e in entrants(case, linux.usable_cores()) if e.library in hosts.libraries}
-    absent = {name: why for name, entrant in field.items() if (why := why_absent(entrant, case, hosts))}
+    absent = absentees(field, case, hosts.missing, linux.available_memory() // 2)
     with contextlib.ExitStack() as stack:
         bounds = stack.enter_context(ceilings(case.workload.fns))
         opened = {

@@ -16,10 +16,10 @@ SWEEPS = {
 }
 # The workloads of the README's plot, each with its title.
 HEADLINE = {
-    "image": "4x84x84 images",
     "cartpole": "CartPole",
     "cheetah": "HalfCheetah",
     "pong": "Atari Pong",
+    "image": "Bare images",
 }
 
 
@@ -111,6 +111,9 @@ def _by_peer(cases: dict):
     canvas = Figure(figsize=(6.5 * columns, 3.9 * lines), layout="constrained")
     for place, (name, case) in enumerate(cases.items(), 1):
         rates = {row: figures["steps_per_second"] for row, figures in case["contenders"].items()}
+        # A ceiling that moves no data can lie so far above that it would flatten every other bar.
+        limit = 2 * max(rate["median"] for row, rate in rates.items() if "ceiling" not in row)
+        rates = {row: rate for row, rate in rates.items() if rate["median"] <= limit}
         axes = canvas.add_subplot(lines, columns, place, title=f"{name}, {case['num_envs']} envs")
         draw_bars(axes, dict(sorted(rates.items(), key=lambda item: -item[1]["median"])))
     return canvas

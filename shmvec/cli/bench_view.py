@@ -71,7 +71,8 @@ def draw_bars(axes: Any, rates: Mapping[str, Mapping[str, float]]) -> None:
     for place, (label, rate) in enumerate(rates.items()):
         colour = OURS if label.startswith("shmvec") else CEILING if "ceiling" in label else THEIRS
         whiskers = [[rate["median"] - rate["low"]], [rate["high"] - rate["median"]]]
-        axes.barh(place, rate["median"], xerr=whiskers, color=colour, error_kw={"linewidth": 0.8})
+        bar = {"color": colour, "alpha": 0.5 if "C++" in label else 1}
+        axes.barh(place, rate["median"], xerr=whiskers, error_kw={"linewidth": 0.8}, **bar)
         axes.text(rate["high"], place, f" {figure(rate['median'])}", va="center", fontsize="small")
     axes.set_yticks(range(len(rates)), list(rates))
     axes.invert_yaxis()

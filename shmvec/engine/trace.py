@@ -107,7 +107,8 @@ def _spans(events: list[list[int]], track: int, origin: int) -> Iterator[dict[st
     """A worker's events from `origin` on, with a wait in each gap between two jobs."""
 
     def span(name: str, start: int, end: int) -> dict[str, Any]:
-        times = {"ts": (start - origin) / 1e3, "dur": (end - start) / 1e3}
+        # Two nanoseconds short: a viewer may drop a span that rounding makes overlap the one before.
+        times = {"ts": (start - origin) / 1e3, "dur": max(end - start - 2, 0) / 1e3}
         return {"name": name, "ph": "X", "pid": 1, "tid": track, **times}
 
     idle_since = None

@@ -61,6 +61,23 @@ def test_failures_are_stored_without_paths():
     assert result_file.scrub("ALE/Pong-v5: no '/home/me/x/lib.so'") == "ALE/Pong-v5: no 'lib.so'"
 
 
+def test_peers_are_skipped_only_as_far_as_memory_requires():
+    case = all_cases(2)["cartpole"]
+    field = {entrant.name: entrant for entrant in entrants.entrants(case, 2)}
+    assert compare.absentees(field, case, set(), 8 << 30) == {}
+    assert list(compare.absentees(field, case, set(), 5 << 30)) == ["Tianshou"]
+
+
+def test_the_headline_shows_only_lockstep_on_the_same_env():
+    def row(speed, **traits):
+        figures = {"steps_per_second": dict.fromkeys(("median", "low", "high"), speed), "setting": ""}
+        return figures | {"first_ready": False, "native": False} | traits
+
+    rows = {"slow": row(1), "fast": row(2), "eager": row(3, first_ready=True), "C++": row(4, native=True)}
+    (axes,) = compare_view._headline({"pong": {"num_envs": 2, "contenders": rows}}).axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["fast", "slow"]
+
+
 def test_losses_compare_like_with_like():
     def row(speed, first_ready=False):
         return {"shmvec_ratio": {"median": 1 / speed}, "setting": "", "first_ready": first_ready}

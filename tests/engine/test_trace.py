@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import os
 import time
@@ -54,7 +55,7 @@ def test_each_worker_has_its_jobs_and_the_waits_between_them(pool, tmp_path):
     for spans, envs in zip(tracks.values(), ([0, 1], [2]), strict=True):
         top = [span for span in spans if span["name"] != "env reset"]
         assert {span["name"] for span in top[1::2]} == {"wait"}
-        assert [span["ts"] + span["dur"] for span in top[:-1]] == pytest.approx([s["ts"] for s in top[1:]])
+        assert all(0 < b["ts"] - (a["ts"] + a["dur"]) < 0.01 for a, b in itertools.pairwise(top))
         resets = [span for span in spans if span["name"] == "env reset"]
         assert [span["args"]["env"] for span in resets] == 2 * envs
         ending_step = top[4]
