@@ -38,7 +38,7 @@ class CompiledBlock:
         envs, chosen = self._envs, self._array(rows)
         restarted = _NO_ROWS if self._all_began else self._find_restarted(chosen)
         outcome = out.rewards, out.terminated, out.truncated
-        envs.step(chosen, actions[0], outcome, self._after_end, self._kept_options)
+        envs.step(chosen, np.asarray(actions[0]), outcome, self._after_end, self._kept_options)
         self._store(chosen, out)
         if self._sheet.autoreset_mode == SAME_STEP and len(ended := self._find_ended(chosen, out)):
             self._keep_finals(ended, out)

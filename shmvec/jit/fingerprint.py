@@ -10,6 +10,7 @@ import hashlib
 import random
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,9 +19,12 @@ import numpy as np
 from numba.extending import is_jitted
 
 from shmvec.errors import ShmvecError
+from shmvec.jit.trig import sincos
 
 # What comes from these changes only with the versions of Python, numba and numpy.
 _LIBRARIES = {"builtins", "cmath", "math", "_operator", "operator", "numba", "numpy"}
+# shmvec's own share of every kernel. numba itself watches loops.py.
+_SOURCES = "kernels.py", "streams.py", "trig.py"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, numba.types.Type)
 
 
@@ -38,6 +42,7 @@ def fingerprint(function: FunctionType, *extras: Any) -> str | None:
     except _Opaque:
         return None
     parts += sys.version, numba.__version__, np.__version__
+    parts += [Path(__file__).with_name(name).read_bytes() for name in _SOURCES]
     return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
@@ -89,6 +94,8 @@ def _value(value: Any, seen: list[Any]) -> Iterator[Any]:
         yield len(value), getattr(value, "_fields", None)
         for item in value:
             yield from _value(item, seen)
+    elif value is sincos:
+        yield "sincos"
     elif is_jitted(value) and value in seen:
         yield seen.index(value)
     elif is_jitted(value):

@@ -1,20 +1,19 @@
 """Compiles a user's function into a loop over envs, and explains what went wrong if it cannot."""
 
+import dis
 import inspect
 import linecache
 import re
 import secrets
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import errors
 
 from shmvec.errors import ShmvecError
-from shmvec.jit import loops, streams
+from shmvec.jit import loops
 from shmvec.jit.cached import cached_kernel
 from shmvec.jit.fingerprint import fingerprint
 
@@ -30,15 +29,13 @@ ARGUMENTS = {
 # it fell into the vector part of a run.
 _OPTIONS = {"forceinline": True, "boundscheck": True, "error_model": "numpy"}
 _ROWS, _RUNS = numba.types.int64[::1], numba.types.uint64[:, ::1]
-_COMPILE_ERRORS = errors.NumbaError, getattr(errors, "UnsupportedBytecodeError", errors.NumbaError)
 
 _compiled: dict[str, Any] = {}
 
 
 def compile_loop(role: str, function: FunctionType, columns: Sequence[np.dtype[Any]]) -> Any:
     """The loop of that name in `loops`, around `function`, for arrays of these dtypes."""
-    sources = [Path(path).read_bytes() for path in (__file__, streams.__file__)]
-    digest = fingerprint(function, *columns, *sources)
+    digest = fingerprint(function, *columns)
     name = f"{role}_{digest or secrets.token_hex(12)}"
     if name in _compiled:
         return _compiled[name]
@@ -49,7 +46,7 @@ def compile_loop(role: str, function: FunctionType, columns: Sequence[np.dtype[A
     records = [numba.from_dtype(dtype) for dtype in columns]
     try:
         kernel.compile((_ROWS if role == "reset" else _RUNS, _ROWS, *(record[::1] for record in records)))
-    except _COMPILE_ERRORS as error:
+    except Exception as error:
         raise _explain(role, function, records, error) from None
     kernel.disable_compile()
     if digest:
@@ -84,8 +81,11 @@ def _explain(role: str, function: FunctionType, records: Sequence[Any], error: E
     alone = numba.njit(function, **_OPTIONS)
     try:
         alone.compile(tuple(arguments))
-    except _COMPILE_ERRORS as cause:
-        return ShmvecError(f"the env's {role} does not compile: {_summary(str(cause), given)}")
+    except KeyError as missing:  # All that numba says of a field that a record lacks.
+        cause = f"there is no field {missing}\n{_fields(given)}\n{_use_of(missing.args[0], function)}"
+        return ShmvecError(f"the env's {role} does not compile: {cause}")
+    except Exception as report:
+        return ShmvecError(f"the env's {role} does not compile: {_summary(str(report), given)}")
     returned = alone.nopython_signatures[0].return_type
     if role == "step" and not loops.is_outcome(returned):
         fix = "it must return (reward, terminated): a number and a bool"
@@ -109,13 +109,27 @@ def _summary(report: str, given: dict[str, Any]) -> str:
         cause = cause.replace(str(kind), f"`{name}`")
     if re.match(r"Untyped global name .*'function'", cause):
         cause += "; decorate that function with @numba.njit"
-    elif "Field" in cause or "Unknown attribute" in cause or "Cannot resolve setattr" in cause:
-        fields = {name: [f for f in given[name].fields if f != "_"] for name in ("state", "params")}
-        cause += "".join(f"\n`{name}` has: {', '.join(names) or 'nothing'}" for name, names in fields.items())
-        cause += "\n`rng` has: random(), uniform(low, high), integers(low, high), normal(loc, scale)"
+    elif "Field" in cause:
+        cause += "\n" + _fields(given)
     if place := re.search(r'File "(.+)", line (\d+)', report):
         cause += "\n" + _place(place[1], int(place[2]))
     return cause
+
+
+def _fields(given: dict[str, Any]) -> str:
+    names = {record: ", ".join(given[record].dtype.names).lstrip("_") for record in ("state", "params")}
+    names["rng"] = "random(), uniform(low, high), integers(low, high), normal(loc, scale)"
+    return "\n".join(f"`{record}` has: {listed or 'nothing'}" for record, listed in names.items())
+
+
+def _use_of(attribute: str, function: FunctionType) -> str:
+    """Where the function first names that attribute; its own first line if a helper does."""
+    code = function.__code__
+    uses = (
+        use for use in dis.get_instructions(code) if use.argval == attribute and use.opcode in dis.hasname
+    )
+    line = next((use.positions.lineno for use in uses if use.positions), None)
+    return _place(code.co_filename, line or code.co_firstlineno)
 
 
 def _place(path: str, line: int) -> str:

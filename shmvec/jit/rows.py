@@ -1,5 +1,6 @@
 """Many copies of a compiled env, a row for each."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -104,7 +105,8 @@ class EnvRows:
         try:
             loop(rows, self.running, states, self.params, *columns)
         except Exception as error:
-            raise EnvsFailed({self.running.item(): error}) from None
+            # numba never releases what a kernel raises, and a traceback on that would hold the ring.
+            raise EnvsFailed({self.running.item(): copy.copy(error.with_traceback(None))}) from None
 
 
 class _Actions:

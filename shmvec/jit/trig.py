@@ -1,9 +1,12 @@
 """A sine and cosine that vectorise. A call to the C library's keeps a loop to one env at a time."""
 
 import math
+from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 # Two floats that sum to pi/2. The first has 33 bits, so its multiples below 2^20 are exact.
 _HIGH, _LOW = float.fromhex("0x1.921fb544p+0"), float.fromhex("0x1.0b4611a626331p-34")
@@ -12,23 +15,36 @@ _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, 0, -1))
 _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, 1, -1))
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def _fused(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, in one instruction if the CPU has it. Unlike fastmath, it rounds alike at every width."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        double = args[0].type
+        kind = ir.FunctionType(double, [double] * 3)
+        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [double], kind), args)
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), generate
+
+
 @numba.njit(forceinline=True)
-def _polynomial(c: tuple[float, ...], x: float) -> float:
+def _polynomial(c: tuple[float, ...], x: float) -> Any:
+    """By Estrin's scheme, whose chain of dependent operations is half as long as Horner's."""
     square = x * x
-    high = c[0] * square + (c[1] * x + c[2])
-    return high * (square * square) + ((c[3] * x + c[4]) * square + (c[5] * x + c[6]))
+    high = _fused(c[0], square, _fused(c[1], x, c[2]))
+    return _fused(high, square * square, _fused(_fused(c[3], x, c[4]), square, _fused(c[5], x, c[6])))
 
 
 @numba.njit(forceinline=True)
 def sincos(x: float) -> tuple[float, float]:
     """`(sin(x), cos(x))`, each within 3e-16 for |x| < 1e6. Beyond that the error is about 1e-16 * |x|."""
     quarters = np.rint(x * (2 / math.pi))
-    rest = x - quarters * _HIGH - quarters * _LOW
+    rest = _fused(quarters, -_LOW, _fused(quarters, -_HIGH, x))
     square = rest * rest
-    sine = rest + rest * square * _polynomial(_SINE, square)
-    cosine = (1.0 - 0.5 * square) + square * square * _polynomial(_COSINE, square)
+    sine = _fused(rest * square, _polynomial(_SINE, square), rest)
+    cosine = _fused(square * square, _polynomial(_COSINE, square), _fused(-0.5, square, 1.0))
     # Kept as a float: AVX2 cannot convert doubles to 64-bit integers.
-    quadrant = quarters - 4.0 * np.floor(0.25 * quarters)
+    quadrant = _fused(-4.0, np.floor(0.25 * quarters), quarters)
     if abs(quadrant - 2.0) == 1.0:
         sine, cosine = cosine, -sine
     return (-sine, -cosine) if quadrant >= 2.0 else (sine, cosine)
