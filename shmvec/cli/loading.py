@@ -37,7 +37,7 @@ class EnvFactory:
 
     def __call__(self) -> Any:
         try:
-            return _resolve(self.name)()
+            return resolve(self.name)()
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise ShmvecError(f"{self.name} needs a package that is missing: {_one_line(error)}") from error
 
@@ -49,7 +49,7 @@ def load_factory(name: str) -> Callable[[], Any]:
     """
     if ":" in name and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    factory = _resolve(name)
+    factory = resolve(name)
     return factory if isinstance(factory, BlockFactory) else EnvFactory(name)
 
 
@@ -80,7 +80,7 @@ def factory_source(name: str) -> tuple[list[str], str]:
     return ["gymnasium"], f"lambda: gymnasium.make({json.dumps(family + name, ensure_ascii=False)})"
 
 
-def _resolve(name: str) -> Callable[[], Any]:
+def resolve(name: str) -> Callable[[], Any]:
     module_name, colon, target = name.rpartition(":")
     if name.startswith("shmvec/"):
         from shmvec.jit.classic import find  # Only now, since it loads numba.

@@ -31,6 +31,7 @@ from shmvec.errors import ShmvecError
 COMMANDS = {
     "bench": "measure shmvec on an env, beside the usual alternatives",
     "tune": "find the best env count, worker count and batch size for an env",
+    "check": "find what in an env would give wrong results or slow a pool down",
     "serve": "keep envs loaded, for trainers to attach to with shmvec.connect",
     "status": "show the running servers, their speed and their trainers",
 }
