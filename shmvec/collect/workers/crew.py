@@ -109,7 +109,7 @@ class Crew:
             packed = ParentCodec().dumps(self._settings)
         except Exception as error:
             raise TypeError(
-                f"the env creator, policies and callbacks must be picklable to reach other workers ({error}). "
+                f"the env creator, policies and callbacks must be picklable to reach workers ({error}). "
                 "Create that object inside the env creator, or inside a function that builds the policy"
             ) from error
         restarts = None if self.unlimited_restarts else threading.Semaphore(self._options.max_restarts)
@@ -134,7 +134,7 @@ class Crew:
         for policy_id, usual in self.spaces.items():
             if policy_id in found and not alike(usual, found[policy_id]):
                 raise ValueError(
-                    f"in worker {worker.worker_index}, policy {policy_id!r} has the spaces {found[policy_id]}, "
+                    f"policy {policy_id!r} has the spaces {found[policy_id]} in worker {worker.worker_index} "
                     f"but elsewhere {usual}; the envs of all workers must agree in shapes and dtypes"
                 )
 

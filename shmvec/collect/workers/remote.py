@@ -14,6 +14,7 @@ from shmvec.cluster.resident import pack_call, unpack_reply
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.workers.backends import Backend, Host
 from shmvec.collect.workers.settings import Place, Settings, Spaces
+from shmvec.collect.workers.streams import reseed_copy
 from shmvec.collect.workers.tally import Statistics, Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine.faults import headline
@@ -233,7 +234,9 @@ def stop_all(workers: Iterable[RemoteWorker]) -> None:
 
 
 def _build(beat: Callable[[], None], packed_settings: bytes, place: Place) -> Worker:
-    return Worker(WorkerCodec().loads(packed_settings), place, Tally(), beat=beat)
+    settings = WorkerCodec().loads(packed_settings)
+    reseed_copy(settings.policies, settings.derive_seed("policies", place.index, place.generation))
+    return Worker(settings, place, Tally(), beat=beat)
 
 
 def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int) -> None:

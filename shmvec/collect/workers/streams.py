@@ -1,10 +1,35 @@
-"""A worker's own state of the global random generators."""
+"""Gives each worker random streams of its own."""
 
+import io
 import random
 import sys
 from typing import Any
 
+import cloudpickle
 import numpy as np
+
+from shmvec.collect.randomness import is_generator, reseed
+
+
+def reseed_copy(policy: Any, seed: int) -> None:
+    """Restart the generators that came along with a policy, or all its copies would explore alike."""
+    finder = _GeneratorFinder()
+    finder.dump(policy)
+    seeds = random.Random(seed)
+    for generator in finder.found.values():
+        reseed(generator, seeds.getrandbits(63))
+
+
+class _GeneratorFinder(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO(), 5, buffer_callback=lambda _: None)  # Arrays are not copied.
+        self.found: dict[int, Any] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not is_generator(value):
+            return None
+        self.found[id(value)] = value
+        return id(value)
 
 
 class RandomStreams:

@@ -1,0 +1,117 @@
+"""Envs, policies and comparisons for the tests of WorkerSet."""
+
+import copy
+import dataclasses
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from shmvec import Fragment
+from tests.support import Counter, assert_same
+
+
+def cartpole(context):
+    return gym.make("CartPole-v1")
+
+
+def counter(context):
+    """Observes [10 * worker + env, episode, step, last action], in episodes of 3 + env steps."""
+    index = 10 * context.worker_index + context.vector_index
+    return Counter(index, 3 + context.vector_index, context.get("on_step"))
+
+
+class Constant:
+    """Always answers its one weight."""
+
+    def __init__(self, observation_space=None, action_space=None):
+        self.value = np.zeros(1, np.int64)
+
+    def __call__(self, obs):
+        return np.full(len(obs), self.value[0])
+
+
+class Noisy:
+    def __init__(self, observation_space, action_space):
+        self.weights = np.random.randn(*observation_space.shape)
+
+    def __call__(self, obs):
+        score = (obs * self.weights).sum(axis=1)
+        return score + np.random.randn(len(obs)) > 0, {"score": score}
+
+
+def lean(obs):
+    return obs[:, 2] > 0
+
+
+class Nested(gym.Env):
+    """Every kind of space that Minari stores, noise as an image, and infos of many types."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (32, 32, 3), np.uint8),
+        pair=spaces.Tuple([spaces.Discrete(5), spaces.Box(-1, 1, (), np.float16)]),
+        bits=spaces.MultiBinary(3),
+        text=spaces.Text(8, charset="abé"),
+    )
+    action_space = spaces.Tuple([spaces.MultiDiscrete([3, 4]), spaces.Dict(x=spaces.Box(-1, 1, (2,)))])
+
+    def __init__(self, context=None):
+        self.observation_space = copy.deepcopy(self.observation_space)
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.t += 1
+        info = [{}, {"n": np.float32(0.1), 3: (None, b"\0")}, {"a": {"$": np.eye(2), "s": ["x", np.inf]}}]
+        return self.observation_space.sample(), 0.1 * self.t, False, self.t == 5, info[self.t % 3]
+
+
+def nested_policy(obs):
+    count = len(obs["text"])
+    return np.random.randint(3, size=(count, 2)), {"x": np.random.rand(count, 2)}
+
+
+class Relay:
+    """A PettingZoo parallel env of 4 steps. "early" ends after 2, and "late" joins after 1."""
+
+    possible_agents = ("early", "late", "wide")
+
+    def __init__(self, context=None):
+        self.received = []
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2 if agent == "wide" else 1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(100)
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, ["early", "wide"]
+        return self._observe(self.agents), {}
+
+    def step(self, actions):
+        self.received.append({agent: int(action) for agent, action in actions.items()})
+        self.t += 1
+        seen = self.agents + ["late"] * (self.t == 1)
+        terminated = {agent: agent == "early" and self.t == 2 for agent in seen}
+        truncated = {agent: self.t == 4 for agent in seen}
+        self.agents = [agent for agent in seen if not (terminated[agent] or truncated[agent])]
+        infos = {agent: {"who": agent} for agent in seen}
+        return self._observe(seen), dict.fromkeys(actions, self.t), terminated, truncated, infos
+
+    def _observe(self, agents):
+        return {agent: np.full(self.observation_space(agent).shape, self.t, np.float32) for agent in agents}
+
+
+def fields(fragments, *but):
+    names = [field.name for field in dataclasses.fields(Fragment) if field.name not in but]
+    return [{name: getattr(fragment, name) for name in names} for fragment in fragments]
+
+
+def assert_same_fragments(got, want, *but):
+    assert len(want) > 0
+    assert_same(fields(got, *but), fields(want, *but))

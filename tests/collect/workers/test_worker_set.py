@@ -1,0 +1,255 @@
+"""Sets with remote workers on the local backend."""
+
+import gc
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from shmvec import EnvTimeoutError, Fragment, UsageError, WorkerDiedError, WorkerSet
+from tests.collect.workers.parts import Constant, Noisy, assert_same_fragments, cartpole, counter, lean
+from tests.support import Counter, eventually, is_running, run_script
+
+
+def set_value(workers, value, policy_id=None):
+    workers.local_worker().get_policy(policy_id).value[0] = value
+
+
+def test_how_envs_are_split_over_1_2_or_3_workers_changes_nothing():
+    def run(count):
+        with WorkerSet(cartpole, lean, num_workers=count, envs_per_worker=6 // count, seed=3) as workers:
+            return workers.sample() + workers.sample()
+
+    first = run(1)
+    assert len({fragment.obs.tobytes() for fragment in first}) == 12
+    for count in 2, 3:
+        assert_same_fragments(run(count), first, "worker_index", "vector_index")
+
+
+def test_a_workers_draws_depend_neither_on_the_others_nor_on_its_processes():
+    def run(count, processes):
+        options = {"envs_per_worker": 3, "env_processes": processes, "batch_mode": "complete_episodes"}
+        with WorkerSet(cartpole, Noisy, num_workers=count, fragment_length=30, **options) as workers:
+            pids = workers.foreach_env(lambda env: os.getpid())[1]
+            assert len(set(pids) - set(workers.worker_pids)) == processes
+            return [workers.sample() for _ in range(2)][1]
+
+    three = run(3, 0)
+    assert_same_fragments(run(2, 1), three[:6])
+    assert_same_fragments(run(1, 3), three[:3])
+
+
+def test_the_members_of_a_set(tmp_path):
+    def validate(env):
+        with (tmp_path / "validated").open("a") as file:
+            print(env.index, file=file)
+
+    with WorkerSet(
+        counter,
+        {"a": Constant, "b": Constant()},
+        num_workers=2,
+        envs_per_worker=2,
+        fragment_length=2,
+        env_config={"level": 4},
+        validate_env=validate,
+        policy_mapping_fn=lambda agent: "a",
+        policies_to_train=["b"],
+        worker_environ=lambda index: {"WHO": f"w{index}"},
+    ) as workers:
+        one, two = workers.remote_workers()
+        assert workers.foreach_worker(lambda w: os.getpid()) == [os.getpid(), *workers.worker_pids]
+        assert workers.foreach_worker_with_index(lambda w, i: (i, os.getenv("WHO")))[1:] == [
+            (1, "w1"),
+            (2, "w2"),
+        ]
+        assert workers.foreach_policy(lambda policy, name: name) == ["a", "b"] * 3
+        assert workers.foreach_trainable_policy(lambda policy, name: name) == ["b"] * 3
+        assert workers.foreach_env(lambda env: type(env)) == [[], [Counter] * 2, [Counter] * 2]
+        places = workers.foreach_env_with_context(
+            lambda _, c: (c, c.worker_index, c.vector_index, c.num_workers)
+        )
+        assert places[2] == [({"level": 4}, 2, 0, 2), ({"level": 4}, 2, 1, 2)]
+
+        set_value(workers, 5, "a"), set_value(workers, 6, "b")
+        assert workers.sync_weights(["a"]) == 1
+        assert workers.foreach_policy(lambda policy, _: policy.value[0]) == [5, 6, 5, 0, 5, 0]
+        two.set_weights({"a": {"value": np.array([8])}}, version=77)
+        with pytest.raises(ValueError, match="do not fit"):
+            two.set_weights({"a": {"other": 1}})
+        assert two.get_weights(["a"]) == {"a": {"value": 8}}
+        tags = [(f.worker_index, f.actions[0], f.weights_version) for f in workers.sample()]
+        assert tags == [(1, 5, 1), (1, 5, 1), (2, 8, 77), (2, 8, 77)]
+
+        workers.reset([two])
+        set_value(workers, 9, "a"), workers.sync_weights(), set_value(workers, 10, "a")
+        (three,) = workers.add_workers(1)
+        assert (three.worker_index, three.sample()[0].actions[0]) == (3, 9)
+        workers.reset([three, one])
+        tags = [(f.worker_index, f.actions[0], f.t[0]) for f in workers.sample()[::2]]
+        assert tags == [(3, 9, 2), (1, 9, 2)]
+        seeds = two.apply(lambda w: w.foreach_env(lambda env: env.seeds[0]))
+        assert len({*seeds, *sum(workers.foreach_env(lambda env: env.seeds[0]), [])}) == 6
+
+        pid = two.pid
+        two.stop()
+        assert not is_running(pid)
+        for wrong in [two], [one, one], [workers.local_worker()]:
+            with pytest.raises(UsageError):
+                workers.reset(wrong)
+        workers.reset([])
+        assert [(f.worker_index, f.actions[0]) for f in workers.sample()] == [(0, 10)] * 2
+        assert [worker["weights_sent"] for worker in workers.stats()["workers"]] == [5, 6, 2]
+    assert (tmp_path / "validated").read_text() == "10\n"
+
+
+def test_copies_of_a_policy_with_its_own_generator_explore_differently():
+    generator = np.random.default_rng(0)
+    with WorkerSet(counter, lambda obs: generator.integers(1000, size=len(obs)), num_workers=0) as workers:
+        workers.add_workers(2)
+        one, two = workers.sample()
+    assert (one.actions != two.actions).mean() > 0.9
+    assert one.weights_version == 1
+
+
+def test_filters_are_merged_across_workers():
+    with WorkerSet(
+        counter, Constant, num_workers=2, observation_filter="mean_std", fragment_length=4
+    ) as workers:
+        first, second = workers.sample(), workers.sample()
+        stats = workers.get_filters()["default"]["obs"]
+    assert stats["count"] == 18
+    assert stats["mean"][[0, 2]] == pytest.approx([15, 1])
+    assert stats["squares"][0] == pytest.approx(18 * 25)
+    assert [f.obs[-1, 0] for f in first] == [0, 0]  # Each had seen only its own index.
+    assert second[0].obs[-1, 0] < -0.5 < 0.5 < second[1].obs[-1, 0]
+
+
+def test_first_ready_and_interrupts_lose_no_fragment(tmp_path):
+    gate = tmp_path / "gate"
+
+    def on_step(env):
+        while env.index == 20 and not gate.exists():
+            time.sleep(0.01)
+
+    with WorkerSet(
+        counter, Constant, num_workers=2, fragment_length=2, env_config={"on_step": on_step}
+    ) as workers:
+        fast = workers.sample(first_ready=True)
+        set_value(workers, 4)
+        workers.sync_weights()
+        fast += workers.sample(first_ready=True)
+        assert [(f.worker_index, f.weights_version) for f in fast] == [(1, 0), (1, 1)]
+        usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+        pid, (one, _) = os.getpid(), workers.remote_workers()
+        one.apply(lambda _: threading.Timer(0.3, os.kill, (pid, signal.SIGVTALRM)).start())
+        with pytest.raises(KeyboardInterrupt):
+            workers.sample()
+        signal.signal(signal.SIGVTALRM, usual)
+        gate.touch()
+        third, slow = workers.sample()
+        assert Fragment.concat([*fast, third]).t.tolist() == [0, 1, 2, 0, 1, 2]
+        assert (slow.t.tolist(), slow.actions[0]) == ([0, 1], 4 * slow.weights_version)
+        assert workers.sample()[1].weights_version == 1
+
+
+def test_an_error_keeps_its_type_names_the_worker_and_costs_the_others_nothing(tmp_path):
+    class Odd(Exception):
+        pass
+
+    def on_step(env):
+        if env.index == 20 and not (tmp_path / "raised").exists():
+            (tmp_path / "raised").touch()
+            raise Odd("boom")
+
+    with WorkerSet(
+        counter, Constant, num_workers=2, fragment_length=2, env_config={"on_step": on_step}
+    ) as workers:
+        with pytest.raises(Odd, match="boom") as caught:
+            workers.sample()
+        assert caught.value.__notes__ == ["Raised by env 0, during step.", "Raised by worker 2."]
+        assert "in on_step" in str(caught.value.__cause__)
+        assert [f.t.tolist() for f in workers.sample()] == [[0, 1], [0, 1]]
+        with pytest.raises(TypeError, match="pickle"):
+            workers.remote_workers()[0].apply(lambda worker: (x for x in ()))
+
+        one, two = workers.remote_workers()
+        os.kill(two.pid, signal.SIGKILL)
+        for _ in range(2):
+            with pytest.raises(WorkerDiedError, match="worker 2 died with exit code -9"):
+                workers.sample()
+        workers.reset([one])
+        assert workers.sample()[0].t.tolist() == [2, 0]
+
+
+def test_dead_and_hung_workers_are_replaced_with_the_current_weights():
+    def on_step(env):
+        time.sleep(60 * getattr(env, "hang", 0))
+
+    options = {"fragment_length": 2, "env_config": {"on_step": on_step}, "max_restarts": 2, "step_timeout": 2}
+    with WorkerSet(counter, Constant, num_workers=1, **options) as workers:
+        set_value(workers, 3), workers.sync_weights(), set_value(workers, 4)
+        fragments = workers.sample()
+        os.kill(workers.worker_pids[0], signal.SIGKILL)
+        fragments += workers.sample()
+        workers.foreach_env(lambda env: setattr(env, "hang", 1))
+        fragments += workers.sample()
+        assert [(f.t[0], f.actions[0], f.weights_version) for f in fragments] == [(0, 3, 1)] * 3
+        assert len({f.episode_ids[0] for f in fragments}) == 3
+        workers.foreach_env(lambda env: setattr(env, "hang", 1))
+        with pytest.raises(
+            EnvTimeoutError, match=r"(?s)worker 1 gave no answer within step_timeout=2.*on_step"
+        ):
+            workers.sample()
+        assert workers.stats()["restarts"] == 2
+
+
+def test_a_call_that_kills_every_worker_is_given_up():
+    with WorkerSet(counter, Constant, num_workers=1, max_restarts=100) as workers:
+        with pytest.raises(WorkerDiedError, match="exit code 7"):
+            workers.remote_workers()[0].apply(lambda worker: os._exit(7))
+        assert workers.stats()["restarts"] == 3
+
+
+def test_a_failed_start_leaves_nothing():
+    with pytest.raises(ZeroDivisionError):
+        WorkerSet(lambda context: Counter(1 // (context.worker_index - 2)), Constant, num_workers=2)
+    with pytest.raises(TypeError, match="must be picklable"):
+        WorkerSet(counter, Constant, num_workers=1, env_config={"x": (x for x in ())})
+
+
+def test_a_set_that_is_dropped_ends_its_workers():
+    workers = WorkerSet(counter, Constant, num_workers=1, local_env=True)
+    assert workers.foreach_env(lambda env: env.index) == [[0], [10]]
+    (pid,) = workers.worker_pids
+    del workers
+    gc.collect()
+    assert not is_running(pid)
+
+
+def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
+    out = run_script(
+        """
+        import pathlib, time
+        import shmvec
+        from tests.support import Counter
+
+        class Env(Counter):
+            def close(self):
+                pathlib.Path(f"closed {self.index}").touch()
+
+        def creator(context):
+            return Env(context.worker_index, on_step=lambda env: time.sleep(600 * (env.index - 1)))
+
+        workers = shmvec.WorkerSet(creator, lambda obs: [0], num_workers=2)
+        workers.sample(first_ready=True)
+        assert workers.remote_workers()[0].apply(lambda w: w.foreach_env(type)) == [Env]
+        assert not {"ray", "minari", "numba"} & set(sys.modules)
+        print(*workers.worker_pids)
+        """,
+        tmp_path,
+    )
+    assert eventually(lambda: not any(is_running(int(pid)) for pid in out.split()))
+    assert [path.name for path in tmp_path.glob("closed*")] == ["closed 1"]
