@@ -122,6 +122,13 @@ class RecordReader:
         schemas, data, odd = self._schemas, self._data, self.odd
         if isinstance(view, np.ndarray) and view.ndim > 1:
             return list(view.copy() if rows is ALL else view[rows])
+        if type(view) is list and (common := schemas[ids.item(0)]).flat_keys is not None:
+            # Iterating over a column makes numpy scalars several times as fast as their constructors do.
+            columns = [
+                column[rows].tolist() if part[0] == "python" else column[rows]
+                for (_, _, column), part in zip(view, common.form[2], strict=True)
+            ]
+            return [dict(zip(common.flat_keys, row)) for row in zip(*columns)]  # noqa: B905
         width = data.shape[1]
         return [
             schemas[schema].unpack(data, env * width, odd.get(env, [])) if schema else {}
