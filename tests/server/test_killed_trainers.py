@@ -10,12 +10,15 @@ import pytest
 
 import shmvec
 from shmvec.engine import link
+from shmvec.ipc import segment
 from shmvec.server.remote import RemoteSupervisor, ask_status
 from tests.server.support import assert_equals_a_serial_run, stand_still
 from tests.support import eventually
 
 
 def train(started, pause):
+    # A POSIX segment has a name for some microseconds, and a kill just then leaves an empty file.
+    segment._in_shm = lambda size: None
     started.set()
     while True:
         with shmvec.connect("walk", wait=None) as envs:
