@@ -40,7 +40,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self.observation_space = spaces.Dict(
             agents=spaces.Dict(observed),
             rewards=spaces.Box(-np.inf, np.inf, (len(agents),), np.float64),
-            flags=spaces.Box(0, 1, (4, len(agents)), np.bool_),  # type: ignore[arg-type]
+            flags=spaces.Box(0, 1, (4, len(agents)), np.bool_),
         )
         self._blanks = {agent: _zeros(space) for agent, space in observed}
 
