@@ -95,8 +95,8 @@ class Adapter(gymnasium.Env[Any, Any]):
             vars(self)[name] = value
 
     # The base class would make up a generator that the env never draws from.
-    np_random = property(lambda self: self.env.np_random)  # type: ignore[assignment]
-    np_random_seed = property(lambda self: self.env.np_random_seed)  # type: ignore[assignment]
+    np_random = property(lambda self: self.env.np_random)
+    np_random_seed = property(lambda self: self.env.np_random_seed)
 
     @property
     def unwrapped(self) -> Any:

@@ -141,3 +141,23 @@ def test_keys_keep_their_order_and_text_passes_through():
     space = as_space({"z": specs.StringArray(()), "a": specs.DiscreteArray(2)}, "space")
     assert list(space) == ["z", "a"]
     assert isinstance(space["z"], Opaque) and space.sample()["z"] == ""
+
+
+@each_dialect
+def test_the_other_entry_points_take_it(make):
+    def push(obs):
+        return np.full((*obs.shape[:-1], 2), 0.1)
+
+    def results(make):
+        with shmvec.RolloutCollector([make], 20, seed=1, num_workers=0) as collector:
+            rollout = collector.collect(push)
+            yield rollout.obs.copy(), rollout.truncated.copy()
+        with shmvec.ShmVecEnv([make], num_workers=0) as envs:
+            envs.seed(1)
+            envs.set_attr("scale", 3.0)
+            obs = envs.reset()
+            yield [envs.step(push(obs))[:3] for _ in range(20)]
+        with shmvec.EpisodeSampler(make, push, seed=1, num_workers=0) as sampler:
+            yield [(episode.obs, episode.truncated) for episode in sampler.sample(3)]
+
+    assert_same([*results(make)], [*results(Modern)])
