@@ -36,7 +36,7 @@ def add_returns(worker, fragment):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="REINFORCE on a WorkerSet")
     parser.add_argument("--backend", choices=["local", "ray"], default="local")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--iterations", type=int, default=60)

@@ -111,6 +111,7 @@ def two_nodes():
         head = nodes.add_node(include_dashboard=False, resources={"TPU": 0, "head": 1}, _system_config=quick)
         other = nodes.add_node(resources={"TPU": 0})
         ray.init(nodes.address)
+        stack.callback(ray.shutdown)
         # Worker 2 may run anywhere, but at first only the other node has a CPU for it.
         blocker = ray.util.placement_group([{"CPU": 1, "head": 0.5}])
         assert blocker.wait(60)
@@ -131,6 +132,10 @@ def two_nodes():
         seen["still connected"] = ray.is_initialized()
         options = {"worker_resources": {"GPU": 1}, "start_timeout": 0.1}
         seen["no room"] = error_of(lambda: make_set("ray", switch, **options))
+
+        ray.shutdown()
+        with contextlib.closing(Cluster()):  # It finds the cluster as it would after `ray start`.
+            seen["joined"] = _node(None)
 
 
 def _pid(_):

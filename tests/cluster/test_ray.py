@@ -34,6 +34,10 @@ def test_only_a_cluster_that_was_started_here_is_shut_down(seen):
     assert not seen["environ changes"] & {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED"}
 
 
+def test_a_running_cluster_is_joined(seen):
+    assert seen["joined"] == seen["nodes"][0]
+
+
 def test_resources_that_are_not_there_give_an_error(seen):
     assert "the giant needs {'moon': 1}" in seen["lacking"][2]
     kind, _, message, _ = seen["no room"]

@@ -45,6 +45,11 @@ def store(group: Any, number: int, episode: Fragment, infos: bool) -> None:
     about = {name: getattr(episode, name) for name in _IDS}
     about |= {"episode_id": int(episode.episode_ids[0]), "first_t": int(episode.t[0])}
     group.attrs.update(id=number, total_steps=len(episode), shmvec=values.dumps(about))
+    for name, column in episode.extras.items():
+        if column.dtype.kind not in "biufc":
+            raise TypeError(
+                f"the extra {name!r} holds {column.dtype} values, but only numbers can be written"
+            )
     stored = {"versions": episode.versions, "extras": episode.extras}
     if infos and any(episode.infos):
         try:
@@ -52,7 +57,7 @@ def store(group: Any, number: int, episode: Fragment, infos: bool) -> None:
         except TypeError as error:
             raise TypeError(
                 f"an info cannot be written: {error}. Keep to numbers, strings, arrays and their "
-                "containers, or leave infos out of the dataset with infos=False"
+                "containers, or leave infos out with infos=False (a WorkerSet's output_infos)"
             ) from None
     content = {
         "observations": map_leaves(lambda *parts: np.concatenate(parts), episode.obs, _final(episode)),

@@ -37,6 +37,10 @@ class DatasetReader:
         self.observation_space: Space[Any] = self._storage.observation_space
         self.action_space: Space[Any] = self._storage.action_space
 
+    def __fspath__(self) -> str:
+        """So that a reader is accepted wherever the path of a dataset is."""
+        return str(self.path)
+
     def __len__(self) -> int:
         return self._count
 

@@ -98,7 +98,7 @@ class Relay:
         self.t += 1
         seen = self.agents + ["late"] * (self.t == 1)
         terminated = {agent: agent == "early" and self.t == 2 for agent in seen}
-        truncated = {agent: self.t == 4 for agent in seen}
+        truncated = dict.fromkeys(seen, self.t == 4)
         self.agents = [agent for agent in seen if not (terminated[agent] or truncated[agent])]
         infos = {agent: {"who": agent} for agent in seen}
         return self._observe(seen), dict.fromkeys(actions, self.t), terminated, truncated, infos

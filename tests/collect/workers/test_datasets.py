@@ -1,6 +1,7 @@
 """Experience on disk."""
 
 import collections
+import dataclasses
 import itertools
 import json
 import os
@@ -84,6 +85,8 @@ def test_what_cannot_be_stored_is_refused_and_changes_nothing(tmp_path):
     with DatasetWriter(tmp_path / "a", *SPACES) as writer:
         with pytest.raises(TypeError, match=r"object cannot be stored.*infos=False"):
             writer.write([good, bad])
+        with pytest.raises(TypeError, match="the extra 'name' holds <U1"):
+            writer.write(dataclasses.replace(good, extras={"name": np.array([*"abc"])}))
         assert writer.write(good) == 2
     with DatasetWriter(tmp_path / "a", *SPACES, infos=False) as writer:
         assert writer.write(bad) == 3
@@ -213,7 +216,9 @@ def test_a_dataset_stands_in_for_envs_shuffled_or_in_order(recorded):
     assert episode_order(shuffle_input=False) == [*range(10)] * 2
     assert sorted(order[:10]) == sorted(order[10:]) == [*range(10)] and order[:10] != order[10:]
     assert order == episode_order(seed=1) != episode_order(seed=2)
-    with alone(None, input=[recorded[0]], fragment_length=5, batch_mode="complete_episodes") as workers:
+    with alone(
+        None, input=[DatasetReader(recorded[0])], fragment_length=5, batch_mode="complete_episodes"
+    ) as workers:
         assert workers.sample()[0].t.tolist() == [0, 1, 2] * 2
 
 

@@ -1,5 +1,6 @@
 """What one worker samples. The local worker runs the same code as any other, and needs no process."""
 
+import itertools
 import random
 
 import gymnasium as gym
@@ -325,7 +326,7 @@ def test_slices_of_a_fragment_join_to_the_same_steps():
     @given(st.sets(st.integers(1, 49), max_size=5))
     def check(cuts):
         edges = [0, *sorted(cuts), 50]
-        joined = Fragment.concat(whole[a:b] for a, b in zip(edges, edges[1:], strict=False))
+        joined = Fragment.concat(whole[a:b] for a, b in itertools.pairwise(edges))
         assert_same_fragments([joined], [whole], "last_rows", "last_obs")
         assert joined.next_obs.tobytes() == whole.next_obs.tobytes()
 

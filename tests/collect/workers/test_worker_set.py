@@ -91,7 +91,7 @@ def test_the_members_of_a_set(tmp_path):
         tags = [(f.worker_index, f.actions[0], f.t[0]) for f in workers.sample()[::2]]
         assert tags == [(3, 9, 2), (1, 9, 2)]
         seeds = two.apply(lambda w: w.foreach_env(lambda env: env.seeds[0]))
-        assert len({*seeds, *sum(workers.foreach_env(lambda env: env.seeds[0]), [])}) == 6
+        assert len(set(seeds).union(*workers.foreach_env(lambda env: env.seeds[0]))) == 6
 
         pid = two.pid
         two.stop()
