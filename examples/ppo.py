@@ -52,13 +52,13 @@ def parse_args(argv=None):
     add("--num-workers", None, "by default, one for each core", int)
     add("--threads", 1, "torch's; more pay only for wider networks", least=1)
     add("--width", 64, "of the two hidden layers", least=1)
-    add("--epochs", 8, "passes over each rollout", least=1)
+    add("--epochs", 6, "passes over each rollout", least=1)
     add("--minibatch", 512, "samples in a gradient step", least=1)
-    add("--lr", 1.5e-3, "Adam's learning rate")
-    add("--gamma", 0.98, "the discount")
-    add("--lam", 0.9, "GAE's lambda")
+    add("--lr", 2e-3, "Adam's learning rate")
+    add("--gamma", 0.97, "the discount")
+    add("--lam", 0.8, "GAE's lambda")
     add("--clip", 0.2, "how far the probability ratio may move from 1")
-    add("--entropy", 0.0, "the weight of the entropy bonus")
+    add("--entropy", 0.01, "the weight of the entropy bonus")
     args = parser.parse_args(argv)
     args.out = args.out or Path("runs", f"{args.env.replace('/', '-')}-{args.seed}")
     return args
@@ -85,7 +85,8 @@ class Agent(nn.Module):
         self.actor = mlp(obs_space.shape[0], width, outputs, last_gain=0.01)
         self.critic = mlp(obs_space.shape[0], width, 1, last_gain=1.0)
         if not self.discrete:
-            self.log_std = nn.Parameter(torch.full((outputs,), -0.5))
+            span = np.where(np.isfinite(span := action_space.high - action_space.low), span, 2)
+            self.log_std = nn.Parameter(torch.tensor(0.3 * span, dtype=torch.float32).log())
 
     def value(self, obs):
         return self.critic(obs).squeeze(-1)
