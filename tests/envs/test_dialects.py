@@ -154,7 +154,6 @@ def test_the_other_entry_points_take_it(make):
             yield rollout.obs.copy(), rollout.truncated.copy()
         with shmvec.ShmVecEnv([make], num_workers=0) as envs:
             envs.seed(1)
-            envs.set_attr("scale", 3.0)
             obs = envs.reset()
             yield [envs.step(push(obs))[:3] for _ in range(20)]
         with shmvec.EpisodeSampler(make, push, seed=1, num_workers=0) as sampler:
