@@ -172,7 +172,7 @@ def _is_columns(form: Form) -> bool:
 
 
 def _copy_columns(views: list[Any], rows: Rows, mask: Array) -> dict[Any, Any]:
-    merged = {}
+    merged: dict[Any, Any] = {}
     for key, mask_key, view in views:
         if type(view) is list:
             merged[key] = _copy_columns(view, rows, mask)
