@@ -41,6 +41,23 @@ class Counter(gym.Env):
         return np.array([self.index, self.episode, self.t, action], np.float64)
 
 
+class Scripted(gym.Env):
+    """Observes `observe(step)`, whatever its space says."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=action_space, observe=lambda _: 0, reward=0.0, length=10_000):
+        self.observation_space, self.observe, self.reward, self.length = space, observe, reward, length
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observe(0), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observe(self.t), self.reward, self.t >= self.length, False, {}
+
+
 def counters(count, **kwargs):
     return [lambda index=index: Counter(index, **kwargs) for index in range(count)]
 

@@ -246,9 +246,9 @@ class Client:
             elif gone:
                 link.fault = faults.died(*who, *supervisor.autopsy(worker, hung=False))
             else:
-                link.fault = faults.hung(
-                    *who, "step_timeout", limit, supervisor.autopsy(worker, hung=True)[1]
-                )
+                link.disbelieve()
+                _, stack = supervisor.autopsy(worker, hung=True)
+                link.fault = faults.hung(*who, "step_timeout", limit, stack)
 
     def _recover(self) -> None:
         for worker in range(len(self.links)):

@@ -86,7 +86,7 @@ class ProcessWorker:
         with contextlib.suppress(ChannelClosed, OSError):
             while message := self.child.channel.peek():
                 self.child.channel.advance()
-                if message.tag == Line.FAILED:
+                if message.tag == Line.FAILED and self.specs is not None:
                     errors.append(_raised(message))
         return errors
 

@@ -108,6 +108,10 @@ class Link:
             semaphore.close()
         self.hung_up = True
 
+    def disbelieve(self) -> None:
+        """Count nothing that the worker finishes from now on: asking for its stack may cut a sleep short."""
+        self.words = memoryview(bytearray(self.words)).cast("q")
+
     def abandon(self) -> None:
         """Close after a fault. What is not done in `jobs` afterwards is for the replacement to run."""
         if not self._abandoned:

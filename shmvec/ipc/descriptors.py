@@ -62,6 +62,6 @@ def explain_shortage() -> Iterator[None]:
             raise
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         raise ShmvecError(
-            f"out of file descriptors: the limit is {limit}, and a pool needs about 16 plus 6 for each "
+            f"out of file descriptors: the limit is {limit}, and a pool needs about 16 plus 8 for each "
             "worker; raise the limit (ulimit -n) or lower num_workers"
         ) from error

@@ -1,5 +1,6 @@
 """A space as a flat list of leaves, and the way between nested values and that list."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,6 +46,8 @@ class Leaf(NamedTuple):
             raise MisfitError(f"{self.name} is ragged, but its space says shape {self.shape}") from None
         if array.shape != self.shape:
             raise MisfitError(f"{self.name} has shape {array.shape}, but its space says {self.shape}")
+        if isinstance(value, list | tuple) and array.dtype.kind == "f" and np.dtype(self.dtype).kind in "iu":
+            array = np.array(value, object)  # Mixed integers may have lost digits as floats.
         return self.cast(array)
 
     def cast(self, array: Array) -> Array:
@@ -53,13 +56,12 @@ class Leaf(NamedTuple):
         assert dtype is not None
         if array.dtype == dtype:
             return array
-        if array.dtype.kind in "biuf":
-            if dtype.kind == "f":
-                return array.astype(dtype)
-            with np.errstate(invalid="ignore"):
-                cast = array.astype(dtype)
-            if (cast == array).all():
-                return cast
+        if array.dtype.kind in "biuf" and dtype.kind == "f":
+            return array.astype(dtype)
+        if array.dtype.kind in "biufO":
+            with np.errstate(invalid="ignore"), contextlib.suppress(OverflowError, TypeError, ValueError):
+                if ((cast := array.astype(dtype)) == array).all():
+                    return cast
         raise MisfitError(f"{self.name} holds {array.dtype} values that its space's {dtype} cannot represent")
 
 

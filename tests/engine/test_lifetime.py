@@ -1,0 +1,185 @@
+"""Nothing is left behind, however the pool or its parent ends."""
+
+import gc
+import os
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shmvec
+from tests.support import Counter, counters, eventually, is_running, run_script, start_script
+
+FAMILY = """
+    import ctypes, os, subprocess, time, shmvec
+    from tests.support import Counter
+
+    class Env(Counter):
+        def __init__(self):
+            super().__init__()
+            self.child = subprocess.Popen(["sleep", "600"]).pid
+
+        def step(self, action):
+            os.write(1, b"stuck\\n")
+            ctypes.PyDLL(None).sleep(600)  # Holds the GIL.
+
+    if __name__ == "__main__":
+        pool = shmvec.Pool([Env] * 2, num_workers=2, start_method={method!r})
+        pool.reset()
+        print(*pool.worker_pids, *pool.get_attr("child"))
+        {ending}
+"""
+
+
+def all_gone(pids):
+    return eventually(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.parametrize("ending", ["pass", "1 / 0", "os._exit(0)", "pool.send([0, 0]); raise SystemExit"])
+def test_a_script_that_never_closes(ending, tmp_path):
+    with start_script(FAMILY.format(method=None, ending=ending), tmp_path) as process:
+        pids = list(map(int, process.stdout.readline().split()))
+        process.wait(60)
+    assert len(pids) == 4
+    assert all_gone(pids)
+
+
+@pytest.mark.parametrize(
+    ("number", "method"),
+    [(signal.SIGTERM, None), *[(signal.SIGKILL, method) for method in (None, "fork", "forkserver")]],
+)
+def test_a_parent_killed_while_envs_hold_the_gil(number, method, tmp_path):
+    with start_script(FAMILY.format(method=method, ending="pool.step([0, 0])"), tmp_path) as process:
+        pids = list(map(int, process.stdout.readline().split()))
+        assert process.stdout.readline() == "stuck\n"
+        process.send_signal(number)
+    assert len(pids) == 4
+    assert all_gone(pids)
+
+
+def test_a_later_fork_does_not_keep_the_pool_alive(tmp_path):
+    ending = "print(os.fork() or time.sleep(600)); time.sleep(600)"
+    with start_script(FAMILY.format(method=None, ending=ending), tmp_path) as process:
+        pids = list(map(int, process.stdout.readline().split()))
+        fork = int(process.stdout.readline())
+        process.kill()
+    try:
+        assert all_gone(pids)
+        assert is_running(fork)
+    finally:
+        os.kill(fork, signal.SIGKILL)
+
+
+def test_a_later_fork_neither_uses_nor_closes_the_pool(tmp_path):
+    source = """
+        import os, shmvec
+        from tests.support import counters
+        pool = shmvec.Pool(counters(2))
+        pool.reset()
+        if not os.fork():
+            try:
+                pool.step([0, 0])
+            except shmvec.UsageError as error:
+                print(error)
+            pool.close()
+            raise SystemExit
+        os.wait()
+        print(pool.step([0, 0]).rewards)
+    """
+    refusal, rewards = run_script(source, tmp_path).splitlines()
+    assert "fork" in refusal
+    assert rewards == "[1. 1.]"
+
+
+class Closing(Counter):
+    def __init__(self, on_close):
+        super().__init__()
+        self.close = on_close
+
+
+@pytest.mark.parametrize("how", ["close", "collect"])
+def test_each_env_is_closed_once(how, tmp_path):
+    fns = [lambda i=i: Closing(lambda: (tmp_path / str(i)).touch(exist_ok=False)) for i in range(3)]
+    pool = shmvec.Pool(fns, num_workers=2)
+    pids, obs = pool.worker_pids, pool.reset().obs
+    if how == "close":
+        pool.close()
+        pool.close()
+        with pytest.raises(shmvec.UsageError, match="closed"):
+            pool.step([0] * 3)
+    del pool
+    gc.collect()
+    assert not any(map(is_running, pids))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "2"]
+    assert obs.tolist() == [[0, 0, 0, -1]] * 3
+
+
+def test_a_close_that_raises_is_a_warning_and_one_that_hangs_is_killed():
+    fns = [lambda: Closing(lambda: 1 / 0), lambda: Closing(lambda: time.sleep(600))]
+    pool = shmvec.Pool(fns, num_workers=2, start_method="fork")
+    pids = pool.worker_pids
+    with pytest.warns(UserWarning, match="ZeroDivisionError.*env 0"):
+        pool.close()
+    assert not any(map(is_running, pids))
+
+
+def test_a_worker_with_unread_mail_still_closes_its_envs(tmp_path):
+    def make():
+        env = Closing((tmp_path / "closed").touch)
+        env.text = "x" * 30_000
+        return env
+
+    with shmvec.ShmVectorEnv([make], context="fork") as envs, pytest.warns(UserWarning, match="pending"):
+        envs.call_async("text")
+        envs.close()
+    assert (tmp_path / "closed").exists()
+
+
+@pytest.mark.parametrize("method", [None, "fork"])
+def test_an_envs_own_processes_are_cleaned_up(method):
+    def make():
+        import multiprocessing
+
+        env = Counter()
+        (helper := multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))).start()
+        env.pids = helper.pid, subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+        return env
+
+    with shmvec.Pool([make], start_method=method) as pool:
+        (pids,) = pool.get_attr("pids")
+        assert all(map(is_running, pids))
+    assert all_gone(pids)
+
+
+def test_a_pool_outlives_the_thread_that_made_it():
+    made = []
+    thread = threading.Thread(target=lambda: made.append(shmvec.Pool(counters(2))))
+    thread.start()
+    thread.join()
+    with made.pop() as pool:
+        pool.reset()
+        assert pool.step([0, 0]).rewards.tolist() == [1, 1]
+
+
+def test_nothing_has_a_name_that_another_user_could_open():
+    with shmvec.Pool(counters(2), start_method="fork") as pool:
+        pool.reset()
+        for pid in os.getpid(), *pool.worker_pids:
+            lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+            shared = [line for line in lines if "shmvec" in line.split()[-2] or "/dev/shm/sem." in line]
+            assert shared
+            assert all(line.endswith("(deleted)") for line in shared)
+        links = [link for link in Path("/proc/self/fd").iterdir() if "/dev/shm/shmvec" in str(link.resolve())]
+        assert {link.stat().st_mode & 0o077 for link in links} == {0}
+
+
+def test_idle_workers_sleep():
+    with shmvec.Pool(counters(2), start_method="fork") as pool:
+        pool.reset()
+        pool.step([0, 0])
+        workers = [psutil.Process(pid) for pid in pool.worker_pids]
+        assert eventually(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
