@@ -87,7 +87,7 @@ def play(
         if record:
             actions.append(keep_action(action))
         obs, reward, terminated, truncated, info = step(action)
-        rewards.append(reward if type(reward) is float else as_reward(reward))
+        rewards.append(as_reward(reward))
         beat()
     observations.append(keep_obs(obs))
     return Played(observations, actions, rewards, bool(terminated), bool(truncated or not terminated), info)
@@ -154,9 +154,11 @@ def _copy(leaf: Leaf, value: Any) -> Any:
 def _as_action(leaf: Leaf, value: Any) -> Any:
     """The env's own copy of what a policy returned, as numpy. Its shape is checked, and never its bounds."""
     dtype = leaf.dtype
-    if dtype is None or (type(value) is int and not leaf.shape and dtype.kind == "i"):
-        return copy.deepcopy(value) if dtype is None else value
-    if is_tensor(value):
+    if dtype is None:
+        return copy.deepcopy(value)
+    if type(value) is int and not leaf.shape and dtype.kind == "i":
+        return value
+    if type(value) is not np.ndarray and is_tensor(value):
         value = to_numpy(value)
     if type(value) is np.ndarray and value.shape == leaf.shape and value.dtype.kind == dtype.kind == "f":
         return value.copy()

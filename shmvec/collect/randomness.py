@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 _SEED_LIMIT = 1 << 31  # What the oldest generators, and simulators written in C, can take.
+_FLAT_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 def _digest(*parts: Any) -> int:
@@ -48,9 +49,16 @@ def is_generator(value: Any) -> bool:
 
 
 def reseed(generator: Any, seed: int) -> None:
+    """Restart a stream from one of `Streams.seed_of`."""
+    if type(generator) in _FLAT_SPACES:
+        generator = generator.np_random
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
-        bits.state = type(bits)(seed).state
+        if type(bits) is np.random.PCG64:  # The seed is a hash already, so numpy's slow mixing adds nothing.
+            state = {"state": seed << 64 | seed, "inc": seed << 1 | 1}
+            bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
+        else:
+            bits.state = type(bits)(seed).state
     elif hasattr(generator, "manual_seed"):
         generator.manual_seed(seed)
     else:

@@ -5,7 +5,7 @@ untrained, copy of that module's globals. And it is too slow to repeat for each 
 has three parts, in one segment:
 
 - code: the functions, classes and modules in reach. A worker loads them once for each version.
-- data: the policy, and the value of each variable that the code reads. Loaded for each copy.
+- data: the policy, the value of each variable that the code reads, and the generators among those.
 - weights: the bytes of arrays and tensors, to which both refer.
 """
 
@@ -25,6 +25,7 @@ from gymnasium import Space
 
 from shmvec.collect.randomness import Streams, is_generator, reseed
 from shmvec.collect.reach import CODE, Variable, is_library, variables
+from shmvec.collect.watch import Watch
 from shmvec.collect.weights import SharedBuffers, find_weights, to_numpy
 from shmvec.engine.session import Session
 from shmvec.ipc.codec import RequestPickler, WorkerCodec
@@ -67,36 +68,50 @@ class Snapshot:
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # A worker in the caller's process shares the code: loading it would redefine classes.
 
-    @contextlib.contextmanager
-    def copy(self, session: Session, streams: Streams) -> Iterator[Any]:
-        """A new copy of the policy, with its generators seeded from `streams`. Inside the `with`, the
+    def copy(self, session: Session, streams: Streams) -> contextlib.AbstractContextManager[Any]:
+        """A fresh copy of the policy, with its generators seeded from `streams`. Inside the `with`, the
         variables that its code reads hold copies too, so that nothing outlasts the episode."""
-        shared, code, places = self._open(session)
-        _, data, outline, *buffers = shared.copies()
-        with _unpickling(code, pickle.loads(outline, buffers=buffers)):
-            load = pickle.Unpickler(io.BytesIO(data)).load
-            policy, values, generators = load(), [load() for _ in places], load()
+        copiers: dict[int, _Copier] = session.state.setdefault(Snapshot, {})
+        if self._version not in copiers:
+            copiers.clear()
+            copiers[self._version] = _Copier(SharedBuffers(session.descriptors[0], self._spans), self._code)
+        return copiers[self._version].lend(streams)
+
+
+class _Copier:
+    """A worker's side of one snapshot. It lends the same copy for as long as episodes leave it unchanged."""
+
+    def __init__(self, shared: SharedBuffers, code: tuple[list[Any], list[Variable]] | None) -> None:
+        if code is None:
+            pickled, _, outline, *buffers = shared.copies()
+            with _unpickling((), pickle.loads(outline, buffers=buffers)):
+                code = WorkerCodec().loads(bytes(pickled))
+        self._shared, (self._code, self._variables) = shared, code
+        self._first: list[Any] | None = self._load()
+        self._watch = Watch(self._first, self._code)
+
+    @contextlib.contextmanager
+    def lend(self, streams: Streams) -> Iterator[Any]:
+        first, self._first = self._first, None
+        policy, *values, generators = first or self._load()
         for index, generator in enumerate(generators):
             reseed(generator, streams.seed_of("policy", index))
-        before = [place.get() for place in places]
+        before = [variable.get() for variable in self._variables]
         try:
-            for place, value in zip(places, values, strict=True):
-                place.set(value)
+            for variable, value in zip(self._variables, values, strict=True):
+                variable.set(value)
             yield policy
         finally:
-            for place, value in zip(places, before, strict=True):
-                place.set(value)
+            for variable, value in zip(self._variables, before, strict=True):
+                variable.set(value)
+        if first and self._watch.unchanged():
+            self._first = first
 
-    def _open(self, session: Session) -> tuple[SharedBuffers, list[Any], list[Variable]]:
-        version, opened = session.state.get(Snapshot, (None, None))
-        if version != self._version:
-            shared, code = SharedBuffers(session.descriptors[0], self._spans), self._code
-            if code is None:
-                pickled, _, outline, *buffers = shared.copies()
-                with _unpickling((), pickle.loads(outline, buffers=buffers)):
-                    code = WorkerCodec().loads(bytes(pickled))
-            session.state[Snapshot] = self._version, (opened := (shared, *code))
-        return opened  # type: ignore[no-any-return]
+    def _load(self) -> list[Any]:
+        _, data, outline, *buffers = self._shared.copies()
+        with _unpickling(self._code, pickle.loads(outline, buffers=buffers)):
+            load = pickle.Unpickler(io.BytesIO(data)).load
+            return [load() for _ in range(len(self._variables) + 2)]
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ class Dice(gym.Env):
 
     def _observe(self):
         draws = self.np_random.random(), np.random.random(), random.random()
-        self.buffer[:] = *draws, self.observation_space.sample()[0]
+        self.buffer[:] = *draws, self.observation_space.np_random.random()
         return self.buffer
 
 

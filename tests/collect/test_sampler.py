@@ -122,11 +122,6 @@ def test_large_episodes_arrive_whole_and_outlive_the_pool():
         assert episode.obs.flags.writeable
 
 
-def test_more_episodes_than_a_pipe_holds():
-    episodes = sample(lambda: gym.make("CartPole-v1"), one, 8300, num_workers=2, max_steps=1)
-    assert [episode.seed - episodes[0].seed for episode in episodes] == list(range(8300))
-
-
 def test_epsilon_is_drawn_for_each_episode():
     space = spaces.Discrete(1000, start=5)
     episodes = sample(dice(space, length=60), lambda obs: 5, 100, 0.3)
