@@ -143,10 +143,8 @@ class Examination:
         with self._attempt("resets", "timing resets"):
             seconds = subject.call("reset_seconds")
             if seconds > max(_SLOW_RESET_SECONDS, _SLOW_RESET_STEPS * recording.step_seconds):
-                problem = (
-                    f"a reset takes {figure(1e3 * seconds)} ms, and a step {figure(1e3 * recording.step_seconds)} "
-                    "ms; in lockstep, all envs wait for each reset"
-                )
+                reset, step = figure(1e3 * seconds), figure(1e3 * recording.step_seconds)
+                problem = f"a reset takes {reset} ms and a step {step} ms; in lockstep, all envs wait for it"
                 fix = "Move loading into __init__, or take envs as they are ready, with Pool(batch_size=...)."
                 self.findings.append(Finding("resets", WARNING, problem, fix))
 

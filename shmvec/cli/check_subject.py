@@ -64,7 +64,7 @@ class Subject:
 
     def record(self, seed: int, steps: int, seconds: float) -> Recording:
         """Play random actions for so many steps or seconds, and inspect all that comes back."""
-        env, moves, times = self._env, [], list[float]()
+        env, moves, times = self._env, list[Move](), list[float]()
         inspector, actions = Inspector(env.observation_space, env.action_space), _actions(env, seed)
         before, over, deadline = _global_generators(), True, float("inf")
         while len(times) < steps and (not times or time.monotonic() < deadline):

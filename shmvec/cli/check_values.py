@@ -115,8 +115,8 @@ class Inspector:
                 self._note("fast path", WARNING, name, problem, fix)
         if every_step and (form := dissect(info, [], [], _INFO_BYTES)) not in self._forms:
             self._forms.add(form)
-            if (size := Schema(form).struct.size) > _INFO_BYTES:
-                problem = f"the info holds {size:,} bytes {when}; over {_INFO_BYTES:,} it is pickled whole"
+            if (total := Schema(form).struct.size) > _INFO_BYTES:
+                problem = f"the info holds {total:,} bytes {when}; over {_INFO_BYTES:,} it is pickled whole"
                 self._note("fast path", WARNING, "size", problem, "Move large arrays into the observation.")
             if len(self._forms) > _MANY_FORMS:
                 problem = f"the info's keys, types or shapes came in over {_MANY_FORMS} combinations"

@@ -65,7 +65,7 @@ def _factory(spec: registration.EnvSpec, kwargs: dict[str, Any], wrappers: Wrapp
     # As in `gymnasium.make`, None is the registered limit and -1 is no limit.
     if limit := settings.pop("max_episode_steps", None) or spec.max_episode_steps:
         settings["max_episode_steps"] = None if limit == -1 else limit
-    compiled: Callable[[], Any] = spec.entry_point.configured(**settings)  # type: ignore[attr-defined]
+    compiled: Callable[[], Any] = spec.entry_point.configured(**settings)
     if not wrappers:
         return compiled
     warnings.warn(

@@ -79,17 +79,17 @@ class CompiledBlock:
 
     def _find_ended(self, rows: Array, out: Frame) -> Array:
         over = out.terminated | out.truncated
-        return over.nonzero()[0] if rows is self._envs.all else rows[over[rows]]  # type: ignore[no-any-return]
+        return over.nonzero()[0] if rows is self._envs.all else rows[over[rows]]
 
     def _store(self, rows: Array, out: Frame) -> None:
-        self._envs.observe(rows, out.obs[0])
+        self._envs.observe(rows, _obs(out))
         if rows is self._envs.all:
             self._sheet.info.clear()
         else:
             self._sheet.info.ids[rows] = 0
 
     def _keep_finals(self, rows: Array, out: Frame) -> None:
-        table, obs = self._sheet.final_obs, out.obs[0]
+        table, obs = self._sheet.final_obs, _obs(out)
         if obs.ndim > 1:
             table.ids[rows], finals = table.as_arrays(obs.dtype, obs.shape[1:])
             finals[rows] = obs[rows]
@@ -100,4 +100,9 @@ class CompiledBlock:
     def _autoreset(self, rows: Array, out: Frame) -> None:
         kept = self._kept_options
         self._envs.reset(rows, options=[kept.get(row) for row in rows.tolist()] if kept else ())
-        self._envs.observe(rows, out.obs[0])
+        self._envs.observe(rows, _obs(out))
+
+
+def _obs(out: Frame) -> Any:
+    """A compiled env's observation is one array, so it has one leaf."""
+    return out.obs[0]

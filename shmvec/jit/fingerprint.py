@@ -53,6 +53,12 @@ def _function(function: FunctionType, seen: list[Any]) -> Iterator[Any]:
     yield from _code(function.__code__, scope, seen)
 
 
+def _helper(jitted: Any, seen: list[Any]) -> Iterator[Any]:
+    declared = None if jitted._can_compile else jitted.signatures
+    yield repr([jitted.targetoptions, jitted.locals, declared])
+    yield from _function(jitted.py_func, seen)
+
+
 def _code(code: CodeType, scope: dict[str, Any], seen: list[Any]) -> Iterator[Any]:
     yield code.co_code, code.co_names, code.co_varnames, code.co_argcount
     for constant in code.co_consts:
@@ -100,10 +106,9 @@ def _value(value: Any, seen: list[Any]) -> Iterator[Any]:
         yield seen.index(value)
     elif is_jitted(value):
         seen.append(value)
-        yield repr([value.targetoptions, value.locals, None if value._can_compile else value.signatures])
-        yield from _function(value.py_func, seen)
-    elif isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
-        yield value.__name__
+        yield from _helper(value, seen)
+    elif isinstance(value, np.ufunc) and value is vars(np).get(value.__name__):
+        yield repr(value)
     elif callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES:
         name = getattr(value, "__qualname__", None)
         if getattr(sys.modules.get(value.__module__), str(name), None) is not value:

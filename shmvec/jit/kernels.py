@@ -27,13 +27,13 @@ ARGUMENTS = {
 # Bounds checks vanish for constant indices. Python's error model would test each divisor, and so
 # keep the loop from vectorising. There is no fastmath: a row's result must not depend on whether
 # it fell into the vector part of a run.
-_OPTIONS = {"forceinline": True, "boundscheck": True, "error_model": "numpy"}
+_OPTIONS: Any = {"forceinline": True, "boundscheck": True, "error_model": "numpy", "_nrt": True}
 _ROWS, _RUNS = numba.types.int64[::1], numba.types.uint64[:, ::1]
 
 _compiled: dict[str, Any] = {}
 
 
-def compile_loop(role: str, function: FunctionType, columns: Sequence[np.dtype[Any]]) -> Any:
+def compile_loop(role: str, function: Any, columns: Sequence[np.dtype[Any]]) -> Any:
     """The loop of that name in `loops`, around `function`, for arrays of these dtypes."""
     digest = fingerprint(function, *columns)
     name = f"{role}_{digest or secrets.token_hex(12)}"
@@ -43,6 +43,8 @@ def compile_loop(role: str, function: FunctionType, columns: Sequence[np.dtype[A
     # numba names cache files and symbols after the function, so each copy gets its own.
     loop = _copy(getattr(loops, role), name, vars(loops) | {"function": inner})
     kernel: Any = cached_kernel(loop) if digest else numba.njit(loop, nogil=True)
+    # A loop that counted references to its arrays would keep them, and so the ring, if an env raised.
+    kernel.targetoptions["_nrt"] = False
     records = [numba.from_dtype(dtype) for dtype in columns]
     try:
         kernel.compile((_ROWS if role == "reset" else _RUNS, _ROWS, *(record[::1] for record in records)))

@@ -19,12 +19,9 @@ function: Any = None
 
 def is_outcome(kind: Any) -> bool:
     """Whether this numba type is a reward and a flag, in that order."""
-    return (
-        isinstance(kind, types.BaseTuple)
-        and len(kind) == 2
-        and isinstance(kind[0], types.Float | types.Integer)
-        and isinstance(kind[1], types.Boolean)
-    )
+    parts = getattr(kind, "types", ()) if isinstance(kind, types.BaseTuple) else ()
+    expected = types.Float | types.Integer, types.Boolean
+    return len(parts) == 2 and all(map(isinstance, parts, expected))
 
 
 def outcome(value: Any) -> Any:
@@ -36,12 +33,12 @@ def nothing(value: Any) -> None:
     """Compiles only for None."""
 
 
-@overload(outcome, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+@overload(outcome, jit_options={"forceinline": True})
 def _outcome(value: Any) -> Any:
     return outcome if is_outcome(value) else None
 
 
-@overload(nothing, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+@overload(nothing, jit_options={"forceinline": True})
 def _nothing(value: Any) -> Any:
     return nothing if value == types.none else None
 

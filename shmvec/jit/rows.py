@@ -1,6 +1,5 @@
 """Many copies of a compiled env, a row for each."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +35,14 @@ class EnvRows:
         self._one_run, self._runs = np.array([[0, count]], np.uint64), np.zeros((count, 2), np.uint64)
         self._due = np.zeros(count, np.int64)
         self._all_under_way = np.full(count, UNDER_WAY, np.uint8)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Some arrays are views of others, which a plain copy would part."""
+        return EnvRows, (self.env, len(self.all)), self._lasting()
+
+    def __setstate__(self, arrays: Sequence[Array]) -> None:
+        for own, given in zip(self._lasting(), arrays, strict=True):
+            own[:] = given
 
     def reset(self, rows: Array, seeds: Sequence[Any] = (), options: Sequence[Any] = ()) -> None:
         """Begin episodes. `seeds` and `options` are empty, or have an entry or None for each row."""
@@ -76,6 +83,9 @@ class EnvRows:
     def cancel_due(self) -> None:
         self.phases[self.phases != NEVER_RESET] = UNDER_WAY
 
+    def _lasting(self) -> tuple[Array, ...]:
+        return self.states, self.params, self.phases, self._streams, self._elapsed
+
     def _runs_of(self, rows: Array) -> Array:
         if len(rows) == len(self.all):
             return self._one_run
@@ -105,8 +115,7 @@ class EnvRows:
         try:
             loop(rows, self.running, states, self.params, *columns)
         except Exception as error:
-            # numba never releases what a kernel raises, and a traceback on that would hold the ring.
-            raise EnvsFailed({self.running.item(): copy.copy(error.with_traceback(None))}) from None
+            raise EnvsFailed({self.running.item(): error}) from None
 
 
 class _Actions:

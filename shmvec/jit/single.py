@@ -14,7 +14,7 @@ from shmvec.jit.rows import EnvRows
 from shmvec.layout.tree import Array
 
 
-class SingleEnv(gymnasium.Env):  # type: ignore[type-arg]
+class SingleEnv(gymnasium.Env[Any, Any]):
     """Its fields of state and its params are attributes. What is read of them is a copy."""
 
     def __init__(self, envs: EnvRows, row: int) -> None:

@@ -33,7 +33,7 @@ def seed_stream(streams: Array, row: int, seed: int) -> None:
 
 
 def _method(name: str) -> Callable[[Any], Any]:
-    return overload_method(numba.types.Record, name, jit_options={"forceinline": True})  # type: ignore[no-any-return]
+    return overload_method(numba.types.Record, name, jit_options={"forceinline": True})  # type: ignore[call-arg]
 
 
 def _is_stream(record: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba.extending import intrinsic
 
 # Two floats that sum to pi/2. The first has 33 bits, so its multiples below 2^20 are exact.
@@ -15,16 +15,17 @@ _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, 0, -1))
 _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, 1, -1))
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _fused(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, in one instruction if the CPU has it. Unlike fastmath, it rounds alike at every width."""
-
+def _define_fused(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         double = args[0].type
         kind = ir.FunctionType(double, [double] * 3)
         return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [double], kind), args)
 
     return numba.float64(numba.float64, numba.float64, numba.float64), generate
+
+
+#: `a * b + c`, in one instruction if the CPU has it. Unlike fastmath, it rounds alike at every width.
+_fused: Any = intrinsic(_define_fused)
 
 
 @numba.njit(forceinline=True)

@@ -1,6 +1,8 @@
 """Compiled blocks against the same envs stepped one by one."""
 
+import copy
 import os
+import pickle
 import signal
 
 import gymnasium as gym
@@ -161,6 +163,13 @@ def test_misuse_is_refused():
             pool.step([0, 0])
     with pytest.raises(ValueError, match=r"takes only \['start'\]"):
         dice().reset(options={"scale": 2.0})
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_of_a_single_env_goes_on_as_the_original_does(clone):
+    env = CompiledEnv.builtin("shmvec/CartPole-v1", max_episode_steps=3)()
+    env.reset(seed=0), env.step(0)
+    assert_same(*([each.step(1), each.step(0), each.reset()] for each in [clone(env), env]))
 
 
 def test_equal_factories_share_a_block_and_unequal_ones_keep_their_settings():
