@@ -23,7 +23,7 @@ from shmvec.cli.ceiling import ceilings
 from shmvec.cli.host import Guest, Host, interleave_survivors
 from shmvec.cli.lineup import LABELS, describe_machine, installed_versions, summary
 from shmvec.cli.report import progress
-from shmvec.cli.sizing import FORK_BYTES
+from shmvec.cli.sizing import FORK_BYTES, other_load
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 
@@ -101,6 +101,7 @@ def best_setting(guests: dict[str, Guest], seconds: float) -> tuple[str, dict[st
 def measure_case(case: Case, hosts: Hosts, rounds: int, seconds: float) -> dict:
     field = {e.name: e for e in entrants(case, linux.usable_cores()) if e.library in hosts.libraries}
     absent = absentees(field, case, hosts.missing, linux.available_memory() // 2)
+    load = other_load()
     with contextlib.ExitStack() as stack:
         bounds = stack.enter_context(ceilings(case.workload.fns))
         opened = {
@@ -140,6 +141,7 @@ def measure_case(case: Case, hosts: Hosts, rounds: int, seconds: float) -> dict:
         "date": datetime.date.today().isoformat(),
         "rounds": rounds,
         "slice_seconds": seconds,
+        "other_load": load,
         "contenders": measured,
         "absent": absent | {name: f"failed: {result_file.scrub(why)}" for name, why in failures.items()},
     }

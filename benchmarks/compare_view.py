@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.tables import hardware, markdown
 from shmvec.cli.bench_view import OURS, draw_bars
 from shmvec.cli.measure import figure
+from shmvec.cli.sizing import load_warnings
 
 SWEEPS = {
     "cost": "cost of one env step, in seconds",
@@ -40,6 +41,11 @@ def tables(data: dict) -> str:
         f"- {name}: {row} is {figure(times)} times as fast as {ours}"
         for name, case in data["cases"].items()
         for row, ours, times in losses(case)
+    ]
+    notes += [
+        f"- {name}: {text}"
+        for name, case in data["cases"].items()
+        for text in load_warnings(case["other_load"])
     ]
     parts.append("Each cell is the median, and half the distance between the quartiles.")
     return "\n\n".join([*parts, "\n".join(notes)]).strip()

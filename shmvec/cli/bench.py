@@ -14,7 +14,7 @@ from shmvec.cli.lineup import LABELS, SB3, describe_machine, installed_versions,
 from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
 from shmvec.cli.measure import PAUSE_SECONDS, ROUNDS, SLICE_SECONDS
 from shmvec.cli.report import Report, progress
-from shmvec.cli.sizing import EnvCost, probe
+from shmvec.cli.sizing import EnvCost, other_load, probe
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 
@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> Report:
         cores=linux.usable_cores(),
         memory=linux.available_memory() // 2,
     )
+    load = other_load()
     with progress(f"Measuring {plan.num_envs} x {args.env}", plan.rounds * len(plan.names)) as advance:
         outcome = run_lineup(
             [fn] * plan.num_envs,
@@ -77,6 +78,7 @@ def run(args: argparse.Namespace) -> Report:
         "absent": plan.skipped | {name: f"failed: {why}" for name, why in outcome.failures.items()},
         "time_split": outcome.time_split,
         "in_process_is_faster": "sync" in measured and measured["sync"]["shmvec_ratio"]["median"] < 1,
+        "other_load": load,
         "machine": describe_machine(),
         "versions": installed_versions(["shmvec", "gymnasium", "numpy", *["stable-baselines3"] * with_sb3]),
     }

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from shmvec.cli.lineup import LABELS
 from shmvec.cli.measure import figure
+from shmvec.cli.sizing import load_warnings
 
 OURS, THEIRS, CEILING = "#d1495b", "#4a7c9b", "#c4c4c4"
 
@@ -38,6 +39,7 @@ def describe(data: dict[str, Any]) -> RenderableType:
         f"shmvec's time: {split['env']:.0%} env, {split['transport']:.0%} transport, "
         f"{split['waiting']:.0%} waiting for the slowest worker.",
         *(f"{LABELS[name]} {why}" for name, why in data["absent"].items()),
+        *load_warnings(data["other_load"]),
     ]
     if data["in_process_is_faster"]:
         times = 1 / measured["sync"]["shmvec_ratio"]["median"]

@@ -1,4 +1,4 @@
-"""What one env costs, and so how many a measurement can afford."""
+"""What one env costs and what the machine has to spare, and so what a measurement can afford."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import psutil
 
 from shmvec.cli.contenders import EnvFn
 from shmvec.cli.host import Host, HostError
+from shmvec.ipc import linux
 
 # The pages that a forked Python worker soon has to itself, with room for a parent that has loaded torch.
 FORK_BYTES = 20 << 20
@@ -33,6 +34,17 @@ class EnvCost:
     def pool_memory(self, envs: int, workers: int) -> int:
         """The same for a pool whose workers are forked, and then each load the env's libraries."""
         return self.memory(envs, 1, workers) + workers * self.import_bytes
+
+
+def other_load() -> float:
+    """How many of the cores that this process may use are busy. Ask while nothing of its own runs."""
+    percents, ours = psutil.cpu_percent(0.2, percpu=True), linux.allowed_cores()
+    return sum(percent for core, percent in enumerate(percents) if core in ours) / 100
+
+
+def load_warnings(load: float) -> list[str]:
+    """A lockstep pool waits for its slowest worker, so even one busy core distorts the comparison."""
+    return [f"Other programs kept {load:.1f} cores busy; measure again on an idle machine."] * (load >= 0.3)
 
 
 def probe(fn: EnvFn) -> EnvCost:

@@ -19,7 +19,7 @@ from shmvec.cli.loading import ENV_HELP, factory_source, load_gymnasium_factory
 from shmvec.cli.measure import figure
 from shmvec.cli.report import Report, progress
 from shmvec.cli.search import CLOSE, MOST_IN_A_RACE, Grid, Setting, halvings, search
-from shmvec.cli.sizing import EnvCost, probe
+from shmvec.cli.sizing import EnvCost, load_warnings, other_load, probe
 from shmvec.cli.trials import Trials
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> Report:
     began, cores, memory = time.monotonic(), linux.usable_cores(), linux.available_memory() // 2
     fn = load_gymnasium_factory(args.env)
     with progress(f"Tuning {args.env} for up to {args.seconds:g} s", args.seconds) as advance:
-        cost = probe(fn)
+        cost, load = probe(fn), other_load()
         with Trials(
             fn,
             cost,
@@ -81,6 +81,7 @@ def run(args: argparse.Namespace) -> Report:
         "best_lockstep": entry(verdict.best_lockstep) | {"code": code(args.env, verdict.best_lockstep)},
         "tried": [entry(setting) for setting in verdict.speeds],
         "failed": [setting._asdict() | {"error": why} for setting, why in trials.failures.items()],
+        "other_load": load,
         "machine": describe_machine(),
         "versions": installed_versions(["shmvec", "gymnasium", "numpy"]),
     }
@@ -139,6 +140,7 @@ def describe(data: dict[str, Any]) -> RenderableType:
 
     notes = [f"Of settings within {1 - CLOSE:.0%} of the fastest, the simplest is chosen."]
     notes += [f"{_setting(row)} failed: {row['error']}" for row in data["failed"]]
+    notes += load_warnings(data["other_load"])
     if len(data["tried"]) == 1:
         notes.append("There was time for only one setting; raise --seconds to compare it with others.")
     if not best["num_workers"]:

@@ -56,6 +56,7 @@ def test_table_shows_every_row_and_advises(finished, monkeypatch, capsys, faster
     data = finished[0] | {
         "env": "[bold]x:y",
         "in_process_is_faster": faster,
+        "other_load": 1.0 if faster else 0.1,
         "absent": {"async": "failed: z"},
     }
     monkeypatch.setattr(bench, "run", lambda args: Report(data, bench_view.describe(data)))
@@ -64,7 +65,7 @@ def test_table_shows_every_row_and_advises(finished, monkeypatch, capsys, faster
     text = capsys.readouterr().out
     assert all(label in text for label in LABELS.values())
     assert "[bold]x:y" in text and "AsyncVectorEnv failed: z" in text and "% transport" in text
-    assert ("Staying in-process is faster" in text) == faster
+    assert ("Staying in-process is faster" in text) == ("kept 1.0 cores busy" in text) == faster
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from functools import partial
 import psutil
 import pytest
 
-from shmvec.cli import contenders, measure
+from shmvec.cli import contenders, measure, sizing
 from shmvec.cli.ceiling import ceilings
 from shmvec.cli.host import Host, HostError, interleave_survivors
 from shmvec.cli.measure import Results, Slice, Spread, figure, interleave, repeat
@@ -42,6 +42,12 @@ def test_repeat_counts_the_timed_calls_only():
     turn = repeat(lambda: calls.append(0), 16, warmup=3)(0.002)
     assert turn.steps == 16 * (len(calls) - 3) == 16 * len(turn.latencies)
     assert turn.seconds == pytest.approx(sum(turn.latencies)) and turn.seconds >= 0.002
+
+
+def test_other_load_counts_only_the_cores_in_use(monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_percent", lambda seconds, percpu: [100.0, 50.0, 100.0, 25.0])
+    monkeypatch.setattr(sizing.linux, "allowed_cores", lambda: [1, 3])
+    assert sizing.other_load() == 0.75
 
 
 def test_figures():
