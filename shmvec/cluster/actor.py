@@ -73,8 +73,8 @@ class Actor:
 
     def start(self, call: bytes) -> bytes:
         limit = check_seconds("start_timeout", self._options.start_timeout)
-        reply: bytes
-        self.pid, reply = self._get(self._handle.start.remote(pack_registry(), call), limit)
+        answer: tuple[int, bytes] = self._get(self._handle.start.remote(pack_registry(), call), limit)
+        self.pid, reply = answer
         return reply
 
     def run(self, call: bytes) -> bytes:

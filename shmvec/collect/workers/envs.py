@@ -12,9 +12,10 @@ import numpy as np
 from shmvec.collect.fragment import map_leaves, object_array
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces
 from shmvec.engine.engine import Engine
-from shmvec.engine.results import Finals, Rows, Tables
+from shmvec.engine.results import Finals, Tables
 from shmvec.envs.dialects import adapt, lookup
 from shmvec.envs.multi_agent import ALIVE, TERMINATED, TRUNCATED, JointEnv
+from shmvec.layout.records import Rows
 from shmvec.layout.tree import Array, Tree
 
 

@@ -131,7 +131,7 @@ class _Replay:
         if not self._due:
             self._due = [(reader, k) for reader in self._readers for k in range(len(reader))][::-1]
             if self._generator is not None:
-                self._generator.shuffle(self._due)  # type: ignore[arg-type]
+                self._generator.shuffle(self._due)
         reader, number = self._due.pop()
         episode = reader[number]
         return dataclasses.replace(episode, policy_id=_policy_of(episode, self._settings))

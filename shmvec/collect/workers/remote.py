@@ -90,13 +90,13 @@ class RemoteWorker:
 
     def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
         """These weights last until the next `sync_weights`, even if the worker is replaced."""
+        self._check_running()
         for policy_id in self._base.settings.check_ids(weights, "weights"):
             before = self._wanted[policy_id]
             shared = self._base.backend.share(weights[policy_id])
+            parcel = Parcel(shared, before.version if version is None else version)
             try:
-                self._want(
-                    {policy_id: Parcel(shared, before.version if version is None else version)}
-                ).result()
+                self._want({policy_id: parcel}).result()
             except Exception:
                 self._wanted = self._wanted | {policy_id: before}
                 raise
@@ -133,6 +133,8 @@ class RemoteWorker:
 
     def _submit(self, call: bytes | None) -> "Future[Any]":
         self._check_running()
+        if not self._thread.is_alive():
+            raise UsageError("a forked process cannot use its parent's WorkerSet; make one of its own")
         return self._enqueue(lambda: self._call(call))
 
     def _enqueue(self, task: Callable[[], Any]) -> "Future[Any]":
@@ -217,12 +219,13 @@ class RemoteWorker:
             host.close()
 
 
-def stop_all(workers: Iterable[RemoteWorker]) -> None:
+def stop_all(workers: list[RemoteWorker]) -> None:
     """Give these workers 3 s in all to finish their call and close their envs, then kill the rest."""
-    workers = [worker for worker in workers if worker._thread is not threading.current_thread()]
     for worker in workers:
         worker._stopping = True
         worker._queue.put(None)
+    # The garbage collector may get here in any thread.
+    workers = [worker for worker in workers if worker._thread is not threading.current_thread()]
     deadline = time.monotonic() + CLOSE_SECONDS
     for worker in workers:
         worker._thread.join(max(deadline - time.monotonic(), 0))

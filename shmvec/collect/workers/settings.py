@@ -43,7 +43,7 @@ class Settings:
     """See docs/workerset.md."""
 
     env_creator: Callable[[EnvContext], Any] | None
-    policies: Mapping[Hashable, Any]
+    policies: dict[Hashable, Any]
     seed: int
     env_config: Mapping[str, Any]
     validate_env: Callable[[Any], Any] | None
@@ -103,8 +103,8 @@ class Settings:
     def policy_of(self, agent: Hashable) -> Hashable:
         if self.policy_mapping_fn is not None:
             return self.check_ids([self.policy_mapping_fn(agent)], f"policy_mapping_fn({agent!r})")[0]
-        if len(self.policies) == 1:
-            return next(iter(self.policies))
+        if len(ids := list(self.policies)) == 1:
+            return ids[0]
         if agent not in self.policies:
             raise ValueError(
                 f"which of {list(self.policies)} is to play agent {agent!r}? Pass policy_mapping_fn"

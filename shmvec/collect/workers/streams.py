@@ -57,7 +57,7 @@ class RandomStreams:
         python, numpy = random.getstate(), np.random.get_state()
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        self._python, self._numpy = python, numpy  # type: ignore[assignment]
+        self._python, self._numpy = python, numpy
         torch = sys.modules.get("torch")
         if torch is not None and self._torch is None and self._depth:  # It may be imported at any time.
             self._torch = torch.Generator().manual_seed(self._seed).get_state()

@@ -112,9 +112,8 @@ class Worker:
             envs.engine.close()
 
     def _only(self, policy_id: Hashable) -> Hashable:
-        if policy_id is None and len(self.policies) == 1:
-            return next(iter(self.policies))
-        return self._settings.check_ids([policy_id], "policy_id")[0]
+        sole = policy_id is None and len(self.policies) == 1
+        return self._settings.check_ids(None if sole else [policy_id], "policy_id")[0]
 
     def _ready_envs(self) -> WorkerEnvs:
         if self._stopped:
@@ -123,7 +122,7 @@ class Worker:
             raise UsageError("there is no env to sample from, as env_creator is None")
         if self._envs is not None and self._envs.engine.client.refusal is not None:  # An env has raised.
             self._envs.engine.close()
-            self._envs = None
+            self._envs = self._run = None
         if self._envs is None:
             self._envs = WorkerEnvs(self._settings, self._place, self._builds)
             self._builds += 1

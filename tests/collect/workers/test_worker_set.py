@@ -232,7 +232,7 @@ def test_a_set_that_is_dropped_ends_its_workers():
 def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
     out = run_script(
         """
-        import pathlib, time
+        import os, pathlib, time
         import shmvec
         from tests.support import Counter
 
@@ -245,6 +245,12 @@ def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
 
         workers = shmvec.WorkerSet(creator, lambda obs: [0], num_workers=2)
         workers.sample(first_ready=True)
+        if not (child := os.fork()):
+            try:
+                workers.sample()
+            except shmvec.UsageError:
+                sys.exit(7)
+        assert os.waitpid(child, 0)[1] >> 8 == 7
         assert workers.remote_workers()[0].apply(lambda w: w.foreach_env(type)) == [Env]
         assert not {"ray", "minari", "numba"} & set(sys.modules)
         print(*workers.worker_pids)
