@@ -1,4 +1,4 @@
-"""Kills, stops and interrupts a pool at random moments, while its envs emit observations that check themselves.
+"""Kills, stops and interrupts a pool at random moments, while its envs emit self-checking observations.
 
 The seed fixes which faults come and after what pauses; where each lands is up to the scheduler. The exit
 status is 1 after a hang, a torn or stale row, or a leak.
@@ -114,12 +114,13 @@ class Auditor:
         self.rows += len(batch.env_ids)
 
 
-def inflict(pool, faults, rng, counts, advance):
+def inflict(auditor, faults, rng, counts, advance):
     """Runs in a thread. Workers are signalled through psutil, which never hits a reused process id."""
+    pool = auditor.pool
     while counts.total() < faults:
         time.sleep(rng.random() * 0.03)
         (kind,) = rng.choices(["kill", "stop", "pause", "interrupt", "interrupt worker"], [3, 1, 1, 4, 1])
-        choice, pause, restarts = rng.randrange(WORKERS), rng.random() * 0.1, pool.stats()["restarts"]
+        choice, pause, patient = rng.randrange(WORKERS), rng.random() * 0.1, rng.random() < 0.7
         try:
             worker = psutil.Process(pool.worker_pids[choice])
             require(worker.ppid() == os.getpid(), "not a worker")
@@ -138,8 +139,8 @@ def inflict(pool, faults, rng, counts, advance):
             continue
         counts[kind] += 1
         advance()
-        # Half of the time the next fault lands in the middle of the recovery.
-        while kind in ("kill", "stop") and pause < 0.05 and pool.stats()["restarts"] == restarts:
+        rows = auditor.rows
+        while patient and auditor.rows < rows + 100:  # Otherwise the next fault lands in the recovery.
             time.sleep(0.01)
 
 
@@ -156,7 +157,7 @@ def run_pool(batch_size, faults, rng, start_method, advance):
     with shmvec.Pool(fns, batch_size=batch_size, num_workers=WORKERS, **options) as pool:
         auditor = Auditor(pool)
         auditor.seen = [tuple(row[1:3]) for row in pool.reset(seed=0).obs]
-        thread = threading.Thread(target=inflict, args=(pool, faults, rng, counts, advance), daemon=True)
+        thread = threading.Thread(target=inflict, args=(auditor, faults, rng, counts, advance), daemon=True)
         thread.start()
         calm = 0
         while calm < 50:

@@ -75,7 +75,7 @@ def test_first_ready_stepping_survives_an_interrupt_anywhere():
             latest[batch.env_ids] = batch.obs[:, 2]
             pool.send([1, 1], batch.env_ids)
 
-        for line in range(0, 400):
+        for line in range(400):
             interrupted_at(line, cycle)
             if len(idle := np.setdiff1d(range(4), pool.pending())):
                 pool.send(np.ones(len(idle), int), idle)

@@ -26,9 +26,14 @@ def test_arguments_and_attributes_are_upstreams():
     with shmvec.ShmVectorEnv(fns, False, False, "fork", False, None, "same", "NextStep", 1) as ours:
         want = [fns, False, False, "fork", False, None, "same", AutoresetMode.NEXT_STEP, 1]
         assert [getattr(ours, name) for name in names] == want
-        for (
-            name
-        ) in "num_envs observation_space action_space single_action_space metadata render_mode".split():
+        for name in [
+            "num_envs",
+            "observation_space",
+            "action_space",
+            "single_action_space",
+            "metadata",
+            "render_mode",
+        ]:
             assert getattr(ours, name) == getattr(theirs, name)
         assert [process.pid for process in ours.processes] == ours.worker_pids
         assert len(ours.processes) == 1
