@@ -25,6 +25,7 @@ from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.codec import Codec, ParentCodec
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.ipc.process import Child
+from shmvec.ipc.segment import sweep_names
 
 CLOSE_SECONDS = 3.0
 
@@ -83,6 +84,7 @@ class Supervisor:
         self.specs: list[EnvSpec] = []
         self._pid, self._cwd = os.getpid(), os.getcwd()
         if len(self._inline) < len(self.splits):
+            sweep_names()
             self._pack()
         try:
             with faults.unwrap_start_failure():

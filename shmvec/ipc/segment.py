@@ -1,8 +1,11 @@
 """Shared memory that has no name, so nothing can outlive its users or be opened by others."""
 
+import contextlib
 import mmap
 import os
 import secrets
+import time
+from pathlib import Path
 
 import posix_ipc
 
@@ -11,10 +14,21 @@ from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor
 
 _SURELY_FITS = 1 << 20
+_STALE_SECONDS = 600
 
 
 def fresh_name() -> str:
     return f"/shmvec-{secrets.token_hex(8)}"
+
+
+def sweep_names() -> None:
+    """Remove this user's old names. One lasts for milliseconds, unless its maker is killed just then."""
+    for prefix in "", "sem.":
+        for path in Path(linux.SHM_DIR).glob(f"{prefix}shmvec-{'[0-9a-f]' * 16}"):
+            with contextlib.suppress(OSError):
+                status = path.lstat()
+                if status.st_uid == os.geteuid() and time.time() - status.st_mtime > _STALE_SECONDS:
+                    path.unlink()
 
 
 class Segment:
