@@ -25,6 +25,8 @@ import shmvec
 
 CHECKPOINT_FORMAT = "shmvec-ppo-example", 1
 CHECKPOINT_SECONDS = 30
+# Defaults for single envs. With the common ones, some seeds of Pendulum stall for long.
+TUNED = {"Pendulum-v1": {"gamma": 0.97, "lam": 0.8, "entropy": 0.01}}
 
 
 def parse_args(argv=None):
@@ -55,10 +57,11 @@ def parse_args(argv=None):
     add("--epochs", 6, "passes over each rollout", least=1)
     add("--minibatch", 512, "samples in a gradient step", least=1)
     add("--lr", 2e-3, "Adam's learning rate")
-    add("--gamma", 0.97, "the discount")
-    add("--lam", 0.8, "GAE's lambda")
+    add("--gamma", 0.98, "the discount")
+    add("--lam", 0.95, "GAE's lambda")
     add("--clip", 0.2, "how far the probability ratio may move from 1")
-    add("--entropy", 0.01, "the weight of the entropy bonus")
+    add("--entropy", 0.0, "the weight of the entropy bonus")
+    parser.set_defaults(**TUNED.get(parser.parse_args(argv).env, {}))
     args = parser.parse_args(argv)
     args.out = args.out or Path("runs", f"{args.env.replace('/', '-')}-{args.seed}")
     return args
