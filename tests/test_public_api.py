@@ -1,0 +1,61 @@
+"""Pins what users may rely on. `python -m tests.test_public_api` prints the current list."""
+
+import argparse
+import dataclasses
+import functools
+import importlib
+import inspect
+import re
+
+import shmvec
+from shmvec.cli.main import COMMANDS
+from shmvec.engine.options import Options
+from tests.support import ROOT
+
+INTERNAL = {"make_block", "default_workers"}  # How the engine uses a CompiledEnv.
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return re.sub(r" at 0x\w+", "", str(bare))
+
+
+def members(name, cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("shmvec")]
+    bases = [base for base in cls.__mro__[1:-1] if base not in ours or base.__name__ in shmvec.__all__]
+    yield f"class {name}({', '.join(base.__name__ for base in bases)})"
+    if hasattr(cls, "_fields") or dataclasses.is_dataclass(cls):
+        yield f"{name} fields: {', '.join(inspect.signature(cls).parameters)}"
+    for member in sorted({member for base in ours for member in vars(base)} - INTERNAL):
+        value = getattr(cls, member, None)
+        if callable(value) and (member[0] != "_" or member in ("__init__", "__call__")):
+            yield f"{name}.{member}{signature(value)}"
+        elif isinstance(value, property | functools.cached_property) and member[0] != "_":
+            yield f"{name}.{member}"
+
+
+def public_api():
+    for name in shmvec.__all__:
+        value = getattr(shmvec, name)
+        yield from members(name, value) if inspect.isclass(value) else [name + signature(value)]
+    for field in dataclasses.fields(Options):
+        yield f"option {field.name}={field.default!r}"
+    for command in COMMANDS:
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"shmvec.cli.{command}").add_arguments(parser)
+        for action in parser._actions:
+            yield f"shmvec {command} {' '.join(action.option_strings) or action.dest.upper()}"
+
+
+def test_names_and_signatures_are_as_pinned():
+    assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_the_api_page_lists_every_name():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in shmvec.__all__ if f"`{name}`" not in page] == []
+
+
+if __name__ == "__main__":
+    print(*public_api(), sep="\n")
