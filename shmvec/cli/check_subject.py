@@ -21,7 +21,7 @@ from shmvec.cli.check_values import ERROR, WARNING, Finding, Inspector
 from shmvec.envs.dialects import Adapter, adapt
 
 # Gymnasium's advice on taste, and on how its checker is called.
-_IDLE_ADVICE = re.compile("is -?infinity|symmetric and normalized|different from the unwrapped")
+_IDLE_ADVICE = re.compile("is -?infinity|symmetric and normalized|from the unwrapped|env.seed to get")
 
 
 class Move(NamedTuple):

@@ -158,7 +158,8 @@ def test_a_scripts_env_is_cached_on_disk_but_never_stale(tmp_path):
     environ = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
 
     def run(reward, workers):
-        helpers = f"import numba, numpy as np\nWORKERS = {workers}\n@numba.njit\ndef reward(): return np.full(1, {reward})[0]"
+        helpers = f"import numba, numpy\nWORKERS = {workers}\n"
+        helpers += f"@numba.njit\ndef reward(): return numpy.full(1, {reward})[0]"  # It allocates.
         (tmp_path / "helpers.py").write_text(helpers)
         return run_script(script, tmp_path, env=environ).split()
 
