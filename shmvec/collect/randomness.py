@@ -55,7 +55,7 @@ def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         if type(bits) is np.random.PCG64:  # The seed is a hash already, so numpy's slow mixing adds nothing.
-            state = {"state": seed << 64 | seed, "inc": seed << 1 | 1}
+            state: Any = {"state": seed << 64 | seed, "inc": seed << 1 | 1}
             bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
         else:
             bits.state = type(bits)(seed).state

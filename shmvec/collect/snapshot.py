@@ -26,7 +26,7 @@ from gymnasium import Space
 from shmvec.collect.randomness import Streams, is_generator, reseed
 from shmvec.collect.reach import CODE, Variable, is_library, variables
 from shmvec.collect.watch import Watch
-from shmvec.collect.weights import SharedBuffers, find_weights, to_numpy
+from shmvec.collect.weights import SharedBuffers, find_weights, is_torch_module, to_numpy
 from shmvec.engine.session import Session
 from shmvec.ipc.codec import RequestPickler, WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
@@ -86,7 +86,7 @@ class _Copier:
             pickled, _, outline, *buffers = shared.copies()
             with _unpickling((), pickle.loads(outline, buffers=buffers)):
                 code = WorkerCodec().loads(bytes(pickled))
-        self._shared, (self._code, self._variables) = shared, code
+        self._shared, self._code, self._variables = shared, code[0], code[1]
         self._first: list[Any] | None = self._load()
         self._watch = Watch(self._first, self._code)
 
@@ -144,7 +144,7 @@ class _Weights:
         self.libraries: set[str] = set()
         self._seen: dict[int, tuple[Any, Any]] = {}  # The value is kept so that its id stays its own.
         torch = sys.modules.get("torch")
-        self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
+        self._tensor_types: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter) if torch else ()
 
     def reduce(self, value: Any) -> Any:
         if id(value) in self._seen:
@@ -159,10 +159,22 @@ class _Weights:
             parameter = type(value) is self._tensor_types[1]
             reduced = _tensor, (index, dtype, parameter, value.requires_grad, vars(value))
         else:
-            return NotImplemented
+            return _reduce_module(value) if is_torch_module(value) else NotImplemented
         self.arrays.append(array)
         self._seen[id(value)] = value, reduced
         return reduced
+
+
+def _reduce_module(module: Any) -> Any:
+    """Scripted and parametrized modules refuse to be pickled the usual way."""
+    torch = sys.modules["torch"]
+    if isinstance(module, torch.jit.ScriptModule):
+        torch.jit.save(module, file := io.BytesIO())
+        file.seek(0)
+        return torch.jit.load, (file, "cpu")
+    if torch.nn.utils.parametrize.is_parametrized(module):
+        return object.__new__, (type(module),), vars(module)
+    return NotImplemented
 
 
 def _is_dense(tensor: Any) -> bool:

@@ -50,6 +50,19 @@ def test_workers_follow_training_and_agree_with_the_caller():
     assert net.hidden is None and torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_modules_that_refuse_pickling():
+    net = nn.Sequential(
+        nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), torch.jit.script(nn.Linear(3, 2))
+    )
+    with EpisodeSampler(dice(vectors(2), length=1), net, num_workers=1) as sampler:
+        for _ in range(2):
+            (episode,) = sampler.sample(1)
+            assert_same(episode.actions[0], net(torch.tensor(episode.obs[0]).float()).detach().numpy())
+            for parameter in net.parameters():
+                parameter.data += 1
+
+
 def test_torch_that_is_first_imported_inside_the_policy_is_seeded(tmp_path):
     source = """
         import sys, shmvec
