@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.engine.engine import Engine
-from shmvec.engine.results import Finals, Tables
+from shmvec.engine.results import Finals, Result, Tables
 from shmvec.envs import access
 from shmvec.envs.block import NoOptions
 from shmvec.fronts.prefetch import Prefetcher
@@ -54,9 +54,7 @@ class ShmVecEnv(EngineVecEnv):
 
     def step_async(self, actions: Any) -> None:
         """Start a step with one action for each env. The result of a step still pending is dropped."""
-        self._require_open()
-        self._masks.before_step()
-        self._flight = None
+        self._before_step()
         self._flight = self._engine.start_step(as_batch(self._engine.action_tree, actions))
 
     def step_wait(self) -> tuple[Any, Array, Array, Any]:
@@ -65,19 +63,14 @@ class ShmVecEnv(EngineVecEnv):
         Rewards are float32 if every env returned a float32, else float64. An env that is done has been
         reset, and its info holds its last observation as "terminal_observation".
         """
-        obs, rewards, terminated, truncated, (infos, finals, narrow) = self._engine.finish(
-            self._take_flight()
-        )
-        self._masks.after_step()
-        if finals:
-            reset_infos = list(self.reset_infos)
-            for env, last_obs, last_info in zip(*finals, strict=True):
-                reset_infos[env], infos[env] = infos[env], last_info
-                last_info["terminal_observation"] = last_obs
-            self.reset_infos = tuple(reset_infos)  # type: ignore[assignment]
-        for info, cut in zip(infos, (truncated > terminated).tolist(), strict=True):
-            info[TIME_LIMIT] = cut
-        return obs, rewards.astype(np.float32) if narrow else rewards, terminated | truncated, tuple(infos)
+        return self._translate(self._engine.finish(self._take_flight()))
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Any]:
+        """`step_async` and `step_wait` in one, which lets the engine take its short way."""
+        if type(self) is not ShmVecEnv:  # A subclass may have changed either half.
+            return super().step(actions)
+        self._before_step()
+        return self._translate(self._engine.step(as_batch(self._engine.action_tree, actions)))
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """Give each env its own copy of `value`, on its outermost wrapper. A restarted env gets it too."""
@@ -98,6 +91,29 @@ class ShmVecEnv(EngineVecEnv):
     def close(self) -> None:
         super().close()
         self._masks.close()
+
+    def _before_step(self) -> None:
+        self._require_open()
+        self._masks.before_step()
+        self._flight = None
+
+    def _translate(self, result: Result) -> tuple[Any, Array, Array, Any]:
+        obs, rewards, terminated, truncated, (infos, finals, narrow) = result
+        self._masks.after_step()
+        if finals:
+            reset_infos = list(self.reset_infos)
+            for env, last_obs, last_info in zip(*finals, strict=True):
+                reset_infos[env], infos[env] = infos[env], last_info
+                last_info["terminal_observation"] = last_obs
+            self.reset_infos = tuple(reset_infos)  # type: ignore[assignment]
+            for info, cut in zip(infos, (truncated > terminated).tolist(), strict=True):
+                info[TIME_LIMIT] = cut
+            dones = terminated | truncated
+        else:
+            for info in infos:
+                info[TIME_LIMIT] = False
+            dones = terminated
+        return obs, rewards.astype(np.float32) if narrow else rewards, dones, tuple(infos)
 
     def _apply_to_rows(
         self, function: Callable[..., Any], args: Sequence[Any], rows: list[int], key: Hashable
@@ -122,5 +138,5 @@ def _read_infos(
     tables: Tables, rows: Rows, terminated: Array, truncated: Array
 ) -> tuple[list[dict[Any, Any]], Finals | None, bool]:
     """A dict for each env, the episodes that ended, and whether all rewards were float32."""
-    narrow = np.count_nonzero(tables.narrow) == len(terminated)
-    return tables.info.values(rows), tables.finals(rows, terminated, truncated), bool(narrow)
+    narrow = 0 not in tables.narrow.tobytes()
+    return tables.info.values(rows), tables.finals(rows, terminated, truncated), narrow

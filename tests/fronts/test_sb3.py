@@ -149,6 +149,19 @@ def test_calls_and_resets_during_a_step_get_their_own_replies():
         envs.step_async([2, 2])
         assert envs.reset().tolist() == [[0, 1, 0, -1], [1, 1, 0, -1]]
         assert not envs.waiting
+        for action in 3, 5:
+            envs.step_async([action, action])
+            assert envs.step([action + 1] * 2)[0][:, 2:].tolist() == [[action - 1, action + 1]] * 2
+
+
+def test_step_goes_through_the_halves_of_a_subclass():
+    class Doubling(ShmVecEnv):
+        def step_async(self, actions):
+            super().step_async(2 * np.array(actions))
+
+    with Doubling(counters(1), num_workers=0) as envs:
+        envs.reset()
+        assert envs.step([4])[0][0, 3] == 8
 
 
 def test_images_need_the_render_mode():
