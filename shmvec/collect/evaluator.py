@@ -12,7 +12,7 @@ from shmvec.collect.tasks import finish_tasks, map_tasks, start_task
 from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
 from shmvec.collect.vectors import vector_size
 from shmvec.collect.weights import SharedBuffers, to_numpy
-from shmvec.engine.engine import exclusive
+from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Array

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shmvec.collect.exploration import Explorer
-from shmvec.collect.randomness import Streams, reseed
+from shmvec.collect.randomness import Streams
 from shmvec.collect.weights import is_tensor, to_numpy
 from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
@@ -53,9 +53,7 @@ def with_env(session: Session, row: int, name: str, function: Callable[[Any], T]
 
 def seeded_reset(env: Any, streams: Streams) -> Any:
     """Seed all that an env may draw from, reset it, and return its observation."""
-    streams.seed_globals("reset")
-    reseed(env.observation_space, streams.seed_of("observation space"))
-    reseed(env.action_space, streams.seed_of("action space"))
+    streams.seed_surroundings(env, "reset")
     result = env.reset(seed=streams.env_seed)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise MisfitError(f"reset must return (observation, info), but returned a {type(result).__name__}")
@@ -78,16 +76,20 @@ def play(
     keep_action = _keeper(trees.actions, _copy)
     step, observations, actions, rewards = env.step, [], [], list[float]()
     terminated = truncated = False
+    # The commonest types skip the calls, which would cost a small policy some percent.
+    flat, takes_int = trees.obs.is_leaf, trees.actions.shape == ("array", "int64", ())
     while not (terminated or truncated or len(rewards) == max_steps):
         if record:  # Copies, since the policy and the env may write into what they get, or gave.
-            observations.append(keep_obs(obs))
-        action = as_action(policy(obs))
+            observations.append(obs.copy() if type(obs) is np.ndarray and flat else keep_obs(obs))
+        action = policy(obs)
+        if not (takes_int and type(action) is int):
+            action = as_action(action)
         if explore is not None:
             action = explore(action)
         if record:
-            actions.append(keep_action(action))
+            actions.append(action if type(action) is int else keep_action(action))
         obs, reward, terminated, truncated, info = step(action)
-        rewards.append(as_reward(reward))
+        rewards.append(reward if type(reward) is float else as_reward(reward))
         beat()
     observations.append(keep_obs(obs))
     return Played(observations, actions, rewards, bool(terminated), bool(truncated or not terminated), info)

@@ -1,8 +1,10 @@
 """Makes all that an episode draws at random a function of a seed and the episode's number."""
 
 import contextlib
+import functools
 import hashlib
 import random
+import struct
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,10 +14,16 @@ from gymnasium import Space, spaces
 
 _SEED_LIMIT = 1 << 31  # What the oldest generators, and simulators written in C, can take.
 _FLAT_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+_FIVE_WORDS = struct.Struct("<5Q")
 
 
-def _digest(*parts: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+def _hash(*parts: Any) -> tuple[int, ...]:
+    return _FIVE_WORDS.unpack_from(hashlib.blake2b(repr(parts).encode()).digest())
+
+
+@functools.lru_cache(maxsize=16)
+def _first_env_seed(seed: int) -> int:
+    return _hash(seed)[0]
 
 
 class Streams(NamedTuple):
@@ -27,18 +35,21 @@ class Streams(NamedTuple):
     @property
     def env_seed(self) -> int:
         """Consecutive from a random start, so that no two episodes of one run share it."""
-        return (_digest(self.seed) + self.number) % _SEED_LIMIT
+        return (_first_env_seed(self.seed) + self.number) % _SEED_LIMIT
 
     def seed_of(self, *stream: Any) -> int:
-        """63 bits, independent of those of any other stream, episode or seed."""
-        return _digest(*self, *stream)
+        """64 bits, independent of those of any other stream, episode or seed."""
+        return _hash(*self, *stream)[0]
 
-    def seed_globals(self, phase: str) -> None:
-        """Seed the generators behind `random`, `np.random` and, if it is loaded, torch."""
-        random.seed(self.seed_of(phase, "random"))
-        np.random.seed(self.seed_of(phase, "numpy") >> 31)
+    def seed_surroundings(self, env: Any, phase: str) -> None:
+        """Seed `random`, `np.random`, torch if it is loaded, and the env's spaces."""
+        seeds = _hash(*self, phase)
+        random.seed(seeds[0])
+        np.random.seed(seeds[1] >> 32)
         if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(self.seed_of(phase, "torch"))
+            torch.default_generator.manual_seed(seeds[2])
+        reseed(env.observation_space, seeds[3])
+        reseed(env.action_space, seeds[4])
 
 
 def is_generator(value: Any) -> bool:
@@ -62,12 +73,12 @@ def reseed(generator: Any, seed: int) -> None:
     elif hasattr(generator, "manual_seed"):
         generator.manual_seed(seed)
     else:
-        generator.seed(seed >> 31)
+        generator.seed(seed >> 32)
 
 
 @contextlib.contextmanager
 def keep_global_streams() -> Iterator[None]:
-    """Undo `seed_globals` afterwards, for episodes that run in the caller's own process."""
+    """Undo `seed_surroundings` afterwards, for episodes that run in the caller's own process."""
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
     try:

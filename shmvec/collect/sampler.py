@@ -13,7 +13,7 @@ from shmvec.collect.snapshot import Snapshot
 from shmvec.collect.tasks import heartbeat, map_tasks
 from shmvec.collect.torch_policies import as_policy
 from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
-from shmvec.engine.engine import exclusive
+from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer
 from shmvec.engine.session import Session
 from shmvec.layout.tree import Tree

@@ -90,14 +90,14 @@ def _score(session: Session, env: Any, obs: Any, vector: Array, index: int, plan
     # The global generators are seeded anew: since its reset, the env's neighbours may have drawn from them.
     streams, trees, beat = plan.streams(index), plan.trees, heartbeat(session)
     if plan.snapshot is None:
-        streams.seed_globals("step")
+        streams.seed_surroundings(env, "step")
         obs, reward, terminated, truncated, info = env.step(vector.copy()[()])
         beat()
         return Score(
             own_obs(trees.obs, obs), as_reward(reward), bool(terminated or truncated), own_info(info)
         )
     with plan.snapshot.copy(session, streams) as policy:
-        streams.seed_globals("step")
+        streams.seed_surroundings(env, "step")
         act = with_vector(policy, vector.copy())
         played = play(env, act, obs, trees, beat, max_steps=plan.max_steps, record=False)
     info = {"episode_length": len(played.rewards)} | own_info(played.info)

@@ -22,7 +22,7 @@ from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
 
 _TICKET = struct.Struct("q")
-_SHIFT_SECONDS = 0.1  # After this a worker hands in its results, so that they never pile up in it.
+_SHIFT_SECONDS = 0.25  # After this a worker hands in its results, so that they never pile up in it.
 _LOOK_SECONDS = 0.02  # How often a long task asks whether its result is still wanted.
 
 

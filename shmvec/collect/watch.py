@@ -41,7 +41,7 @@ class Watch:
             *chain.from_iterable(filter(None, self._collections)),  # A torch module has many empty ones.
             *chain.from_iterable(map(dict.values, self._dicts)),
             *map(vars, self._instances),
-            *(tensor.grad for tensor in self._tensors if tensor.is_leaf),
+            *(tensor.grad for tensor in self._tensors),
         ]
         facts = [
             *map(len, self._collections),
@@ -82,13 +82,13 @@ class Watch:
         if kind is np.ndarray and not value.dtype.hasobject:
             self._arrays.append(value)
             return ()
-        if is_tensor(value):
+        if is_tensor(value) and value.is_leaf:
             try:
                 self._arrays.append(value.detach().numpy())
             except (TypeError, RuntimeError):
                 return None
             self._tensors.append(value)
-        elif not _is_plain(kind):
+        elif is_tensor(value) or not _is_plain(kind):
             return None
         self._instances.append(value)
         return (vars(value),)
