@@ -8,7 +8,8 @@ import numpy as np
 from shmvec.collect.rollout_data import Rollout
 from shmvec.collect.rollout_draft import Draft, Group, Start
 from shmvec.collect.rollout_rings import Shelf
-from shmvec.engine.engine import Engine, exclusive
+from shmvec.engine.engine import Engine
+from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer
 from shmvec.engine.pool import EnvOwner
 from shmvec.engine.protocol import MOST_SLOTS

@@ -176,16 +176,18 @@ class Client:
             now = time.monotonic()
             if now > self._next_check:  # Even when others keep the caller fed.
                 reaped = self._supervise() or reaped
+            first = self.links[0]
+            if first.jobs and isinstance(first, InlineLink):
+                reaped = first.reap() or self._supervise() or reaped
             if reaped:
                 if enough():
                     return
                 awake, reaped = now, False
             if now - start > timeout:
                 raise self._timed_out([job for link in self.links for job in link.jobs], timeout)
-            first = self.links[0]
             if first.jobs and isinstance(first, InlineLink):
-                reaped = first.reap() or self._supervise()
-            elif now - awake < SPIN_SECONDS:
+                continue
+            if now - awake < SPIN_SECONDS:
                 os.sched_yield()
             elif wait_readable([self._bell], min(SLICE_SECONDS, start + timeout - now)):
                 linux.silence_bell(self._bell.fileno())
@@ -304,7 +306,7 @@ class Client:
         return error
 
     def _timed_out(self, jobs: Sequence[Job], timeout: float) -> Exception:
-        workers = {job.worker for job in jobs if self.links[job.worker].unfinished()}
+        workers = {job.worker for job in jobs if not job.done}
         ids: list[int] = []
         for worker in sorted(workers):
             envs, row = self.supervisor.splits[worker], self.links[worker].running_row()

@@ -3,16 +3,16 @@
 Every front and collector is a thin user of this class.
 """
 
-import functools
 import itertools
 import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 from shmvec.engine import protocol as p
 from shmvec.engine.client import Client
+from shmvec.engine.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
 from shmvec.engine.link import Job, Request
 from shmvec.engine.options import Options
 from shmvec.engine.results import ALL, SCRATCH, InfoStyle, Outbox, Result, Tables, merged_infos
@@ -22,42 +22,16 @@ from shmvec.engine.supervisor import CLOSE_SECONDS, Supervision, Supervisor
 from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
 from shmvec.envs.spaces import same_space
 from shmvec.errors import ShmvecError, UsageError
-from shmvec.ipc.descriptors import explain_shortage, keep_from_forks
+from shmvec.ipc.descriptors import explain_shortage
 from shmvec.layout.board import Board
 from shmvec.layout.records import Rows
 from shmvec.layout.ring import Ring
 from shmvec.layout.tree import Array, Tree, shape_of
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Owner = TypeVar("Owner")
-
 #: A ring's id and a slot of it.
 Place = tuple[int, int]
-
-
 #: A step or reset: its jobs, its envs and its slot.
 Flight = tuple[list[Job], Rows, int]
-
-_IN_USE = "another thread is using this pool; use it from one thread at a time"
-
-
-def exclusive(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
-    """Refuse a method while another thread is inside its object's `_gate`, or once the pool has ended."""
-
-    @functools.wraps(method)
-    def guarded(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        lock, client = self._gate
-        if not lock.acquire(False):
-            raise UsageError(_IN_USE)
-        try:
-            if client.refusal is not None:
-                raise UsageError(client.refusal)
-            return method(self, *args, **kwargs)
-        finally:
-            lock.release()
-
-    return guarded
 
 
 class Engine:
@@ -89,8 +63,8 @@ class Engine:
         self.client = Client(self.supervisor, self._seeds.restore_call)
         #: An owner that has `exclusive` methods of its own keeps this as its `_gate`.
         self.gate = self._gate = threading.RLock(), self.client
-        self._finalizer = weakref.finalize(self, self.client.close)
-        self._fork_guard = _ForkGuard(self.client)
+        self._finalizer = weakref.finalize(self, close_unless_busy, *self.gate)
+        self._fork_guard = ForkGuard(self.client)
         self.selector = Selector(self.splits)
         self._tickets, self._ring_ids = itertools.count(1), itertools.count()
         self._unclaimed: Sequence[Job] | None = ()  # None: whatever is in flight.
@@ -116,9 +90,9 @@ class Engine:
     def step(self, actions: Any, selection: Selection | None = None) -> Result:
         """`start_step` and `finish` in one. This is the hot path, so `exclusive` is spelled out."""
         lock, client = self._gate
-        if not lock.acquire(False):
-            raise UsageError(_IN_USE)
         try:
+            if not lock.acquire(False):
+                raise UsageError(IN_USE)
             if client.refusal is not None:
                 raise UsageError(client.refusal)
             lane, outbox = client.lane, self.outbox
@@ -135,7 +109,10 @@ class Engine:
                 lane.open(client.links)
             return result
         finally:
-            lock.release()
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:
+                pass
 
     @exclusive
     def reset(self, seed: Any = None, options: Any = None, selection: Selection | None = None) -> Result:
@@ -163,6 +140,12 @@ class Engine:
     def reset_jobs(self, seed: Any, options: Any, selection: Selection | None, into: Place) -> list[Job]:
         """As `step_jobs`."""
         return self._reset_flight(seed, options, selection, into, None)[0]
+
+    def check_reset(self, seed: Any, options: Any, selection: Selection | None) -> None:
+        """Raise what a reset with these arguments would, for a caller that has something to give up first."""
+        env_ids = (selection or self.selector.everything).env_ids
+        self._seeds.spread(seed, env_ids)
+        _spread_options(options, len(env_ids))
 
     def absorb(self, jobs: Iterable[Job]) -> None:
         """Take in what finished jobs sent by the control channel. Do so before reading their rows."""
@@ -218,7 +201,7 @@ class Engine:
     def keep_options(self, options: Any, selection: Selection | None = None) -> None:
         """Pass `options` to the automatic resets of these envs from now on."""
         each = _spread_options(options, len((selection or self.selector.everything).env_ids))
-        self.client.run(self._per_env_jobs(Session.keep_options, (), each, selection, "options"))
+        self.client.run(self._per_env_jobs(Session.keep_options, (), each, selection, Session.keep_options))
 
     @exclusive
     def broadcast(
@@ -341,19 +324,6 @@ class Engine:
                 self.client.call_job(worker, method, rows, *common, _pick(each, positions), keys=keys)
             )
         return jobs
-
-
-class _ForkGuard:
-    """Makes a forked child's copy of a pool refuse all work."""
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        keep_from_forks(self)
-
-    def close(self) -> None:
-        self._client.refusal = (
-            "this pool belongs to the process that made it, and cannot be used after a fork"
-        )
 
 
 def _pick(column: Any, positions: Array) -> list[Any]:

@@ -46,9 +46,10 @@ class FirstReady:
                     f"{name_envs(env_ids[busy].tolist())}: already stepping; recv the result first"
                 )
 
-    def discard(self, selection: Selection | None) -> None:
-        """Wait for these envs if they are in flight, and drop their results."""
+    def discard(self, seed: Any, options: Any, selection: Selection | None) -> None:
+        """Ahead of a reset, wait for these envs if they are in flight, and drop their results."""
         if self._entries:
+            self._engine.check_reset(seed, options, selection)
             self.busy()
             keep = np.ones(self._engine.num_envs, bool)
             keep[(selection or self._engine.selector.everything).env_ids] = False
@@ -61,7 +62,7 @@ class FirstReady:
 
     def reset(self, seed: Any, options: Any, env_ids: Any) -> None:
         selection = self._select(env_ids)
-        self.discard(selection)
+        self.discard(seed, options, selection)
         self._start(self._engine.reset_jobs(seed, options, selection, _PLACE), selection)
 
     def send(self, actions: Any, env_ids: Any) -> None:

@@ -52,6 +52,7 @@ class ProcessWorker:
                 self._building = self._envs[int(message.payload)]
             else:
                 self.specs, self._building = ParentCodec().loads(message.payload), None
+                self.child.note_descendants()  # Should it crash, they could no longer be found.
         return self.specs is not None
 
     def attach(self, patience: float = math.inf) -> Wiring:
@@ -77,6 +78,8 @@ class ProcessWorker:
         return result
 
     def ask_to_close(self) -> None:
+        if self.words is not None:
+            self.words[p.DISMISSED] = 1
         if self.child.is_alive():
             self._send(Line.CLOSE, b"")
 
@@ -126,7 +129,7 @@ class InlineWorker:
             self._block: Block | None = build_block(factories, envs, lambda _: None)
         except Exception as error:
             for each in getattr(error, "errors", {}).values():
-                if isinstance(each, KeyboardInterrupt):
+                if not isinstance(each, Exception):
                     raise each from None
             raise faults.StartFailed(self._explain(error, "construction")) from None
         self.specs = self._block.specs

@@ -45,6 +45,8 @@ class Lane:
                 link.take_token(0)
             except BusyError:
                 return self.hand_over(link)
+            if words[MAILED] != mailed:  # On a weakly ordered CPU, only this second look is sure.
+                return self.hand_over(link)
         self.running = None
         self.lap = lap + 1
         return ()

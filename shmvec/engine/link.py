@@ -20,7 +20,7 @@ from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message, w
 from shmvec.ipc.codec import Codec, CopyCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
-from shmvec.ipc.semaphore import Semaphore, spin_until
+from shmvec.ipc.semaphore import Semaphore, spin_until, unlink_semaphore
 from shmvec.layout.schema import Schema
 
 #: The longest that one wait lasts, and so how soon a death or a signal is noticed.
@@ -94,8 +94,8 @@ class Link:
             channel.close()  # First, so that a worker which misses the names can tell why.
             raise
         finally:
-            for semaphore in self._semaphores:
-                semaphore.unlink()
+            for name in wiring.semaphores:
+                unlink_semaphore(name)
 
     def close(self) -> None:
         """Hang up, and wake the worker so that it notices."""
@@ -226,6 +226,8 @@ class Link:
         """For how many seconds the worker has been seen to make no progress."""
         words, now = self.words, time.monotonic()
         sign = words[p.STARTED], words[p.RUNNING], words[p.BEATS], words[p.FINISHED], self.channel.traffic
+        if sign[3] >= self.jobs[-1].seq:
+            return 0.0  # It has just finished, and idling is no silence.
         if sign != self._last_sign[0]:
             self._last_sign = sign, now
         return now - self._last_sign[1]

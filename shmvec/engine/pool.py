@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.engine.engine import Engine, exclusive
+from shmvec.engine.engine import Engine
 from shmvec.engine.first_ready import FirstReady
+from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer, check_seconds
 from shmvec.engine.owner import EngineOwner
 from shmvec.engine.results import Batch, Result
@@ -76,7 +77,7 @@ class Pool(EnvOwner):
         `keep_options`, automatic resets get the options too, until such a reset replaces them.
         """
         selection = self._engine.select(env_ids)
-        self._ready.discard(selection)
+        self._ready.discard(seed, options, selection)
         batch = self._batch(self._engine.reset(seed, options, selection), selection)
         if keep_options:
             self._engine.keep_options(options, selection)

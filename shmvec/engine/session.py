@@ -63,8 +63,8 @@ class Session:
         except ChannelClosed:
             raise
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and isinstance(self.codec, CopyCodec):
-                raise  # The caller's own Ctrl-C.
+            if not isinstance(error, Exception) and isinstance(self.codec, CopyCodec):
+                raise  # The caller's own Ctrl-C, or an exit from its signal handler.
             if not isinstance(error, Exception) and not order & p.CALL:
                 error = EnvsFailed({words[p.RUNNING]: error})
             during = _KINDS[order & (p.STEP | p.RESET | p.CALL)]

@@ -71,14 +71,17 @@ def _in_shm(size: int) -> Descriptor | None:
 
     The other half is for semaphores, which can live nowhere else, and for other programs.
     """
+    name = fresh_name()
     try:
         disk = os.statvfs(linux.SHM_DIR)
         if 2 * size > disk.f_bavail * disk.f_frsize - _SURELY_FITS:
             return None
-        shared = posix_ipc.SharedMemory(fresh_name(), posix_ipc.O_CREX, mode=0o600)
+        shared = posix_ipc.SharedMemory(name, posix_ipc.O_CREX, mode=0o600)
     except (OSError, posix_ipc.Error):
         return None
-    shared.unlink()
+    finally:
+        with contextlib.suppress(OSError, posix_ipc.Error):
+            posix_ipc.unlink_shared_memory(name)
     descriptor = Descriptor(shared.fd)
     try:
         linux.reserve(shared.fd, size)

@@ -83,9 +83,6 @@ class Semaphore:
         finally:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def unlink(self) -> None:
-        unlink_semaphore(self.name)
-
     def close(self) -> None:
         with contextlib.suppress(posix_ipc.ExistentialError):
             self._handle.close()

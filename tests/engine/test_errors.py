@@ -13,7 +13,7 @@ import gymnasium as gym
 import pytest
 
 import shmvec
-from tests.support import Counter, counters, is_running
+from tests.support import Counter, counters, eventually, is_running
 
 ZEROS = [0] * 4
 
@@ -236,3 +236,11 @@ def test_envs_that_wait_earn_one_warning():
         for _ in range(12):
             pool.step([0] * 16)
     assert ["num_workers=16" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_job_that_ends_just_as_it_is_looked_at_starts_no_timeout():
+    with shmvec.Pool(counters(1), start_method="fork") as pool:
+        pool.async_reset()
+        (link,) = pool._engine.client.links
+        assert eventually(link.has_finished_job)
+        assert link.silence() == link.silence() == 0

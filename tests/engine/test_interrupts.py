@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,8 @@ def interrupted_at(line, function):
 
     sys.settrace(lambda frame, *_: trace if frame.f_code.co_filename.startswith(PACKAGE) else None)
     try:
-        function()
+        # A tracer that raises inside an `except` leaves that exception current. A generator contains that.
+        next(function() for _ in [0])
     except KeyboardInterrupt:
         return True
     finally:
@@ -38,7 +40,8 @@ def interrupted_at(line, function):
 
 def opens_finally(frame):
     """Python runs no signal handler between entering a `finally` and the first call in it."""
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno - 1).strip() == "finally:"
+    before = [linecache.getline(frame.f_code.co_filename, frame.f_lineno - n).split()[:1] for n in (2, 1)]
+    return before[1] == ["finally:"] or before == [["finally:"], ["try:"]]
 
 
 @pytest.mark.parametrize("mail", [False, True], ids=["lane", "jobs"])
@@ -60,6 +63,8 @@ def test_a_step_happens_for_all_envs_or_for_none(mail, then):
             assert batch.obs.tolist() == [[env, 0, now, 3] for env in range(4)]
             assert [int(value) for value in batch.infos["t"]] == batch.rewards.tolist() == [now] * 4
             outcomes.add(now - t)
+        with ThreadPoolExecutor() as other_thread:
+            other_thread.submit(pool.close).result()
     assert outcomes == {1, 2}
 
 
@@ -126,3 +131,11 @@ def test_a_handlers_exception_gets_through_a_wait(number, error):
             signal.signal(number, previous)
         assert pool.step([2]).obs.tolist() == [[0, 0, 2, 2]]
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
+def test_an_exit_in_the_callers_process_restarts_nothing():
+    with shmvec.Pool(counters(1, on_step=lambda _: sys.exit(3)), num_workers=0, max_restarts=1) as pool:
+        pool.reset()
+        with pytest.raises(SystemExit):
+            pool.step([0])
+        assert pool.stats()["restarts"] == 0

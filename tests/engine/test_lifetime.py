@@ -183,3 +183,43 @@ def test_idle_workers_sleep():
         pool.step([0, 0])
         workers = [psutil.Process(pid) for pid in pool.worker_pids]
         assert eventually(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
+
+
+def test_exit_while_a_daemon_thread_is_stepping(tmp_path):
+    source = """
+        import threading, time, shmvec
+        from tests.support import counters
+        pool = shmvec.Pool(counters(2, on_step=lambda _: time.sleep(600)))
+        pool.reset()
+        threading.Thread(target=pool.step, args=([0, 0],), daemon=True).start()
+        while not any(link.jobs for link in pool._engine.client.links):
+            time.sleep(0.01)
+        print(*pool.worker_pids)
+    """
+    assert all_gone(list(map(int, run_script(source, tmp_path).split())))
+
+
+def test_envs_are_closed_without_running_a_backlog(tmp_path):
+    def make():
+        env = Closing((tmp_path / "closed").touch)
+        env.on_step = lambda _: time.sleep(0.1)
+        return env
+
+    with shmvec.Pool([make] * 100, num_workers=1, start_method="fork") as pool:
+        pool.reset()
+        for env in range(100):
+            pool.send([0], [env])
+    assert (tmp_path / "closed").exists()
+
+
+def test_a_simulator_in_its_own_session_does_not_survive_a_crash():
+    def make():
+        env = Counter(on_step=lambda _: os.abort())
+        env.pid = subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+        return env
+
+    with shmvec.Pool([make], start_method="fork") as pool, pytest.raises(shmvec.WorkerDiedError):
+        pids = pool.get_attr("pid")
+        pool.reset()
+        pool.step([0])
+    assert all_gone(pids)

@@ -1,5 +1,6 @@
 """Pool's subsets and first-ready batches."""
 
+import contextlib
 import time
 from functools import partial
 
@@ -123,3 +124,37 @@ def test_more_jobs_than_a_queue_holds():
         for env in range(400):
             pool.send([env], [env])
         assert pool.recv().obs[:, 3].tolist() == list(range(400))
+
+
+def test_a_refused_reset_drops_nothing():
+    with shmvec.Pool(counters(2), num_workers=0) as pool:
+        pool.reset()
+        pool.send([1, 1])
+        for reset in pool.reset, pool.async_reset:
+            with pytest.raises(ValueError, match="entries"):
+                reset(seed=[1])
+        assert pool.recv().rewards.tolist() == [1, 1]
+
+
+def test_envs_in_the_callers_process_do_not_starve():
+    options = {"batch_size": 2, "num_workers": 2, "caller_steps": True, "start_method": "fork"}
+    with shmvec.Pool(counters(4), **options) as pool:
+        pool.async_reset()
+        seen = set()
+        for _ in range(10):
+            time.sleep(0.01)
+            seen.update(env_ids := pool.recv().env_ids)
+            pool.send([0, 0], env_ids)
+    assert seen == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_polling_sees_only_timeouts_and_results(workers):
+    with shmvec.Pool(counters(2, length=999), num_workers=workers, start_method="fork") as pool:
+        batch = pool.reset()
+        while batch.rewards[0] < 200:
+            if not len(pool.pending()):
+                pool.send([0, 0])
+            with contextlib.suppress(shmvec.EnvTimeoutError):
+                batch = pool.recv(timeout=0)
+        assert pool.get_attr("t") == [200, 200]

@@ -79,6 +79,7 @@ def test_attributes_and_kept_options_are_set_again():
         pool.set_attr("length", 50)
         pool.set_attr("length", 7, env_ids=2)
         pool.reset(options={"level": 2}, env_ids=2, keep_options=True)
+        pool.set_attr("options", [], env_ids=2)
         assert pool.step(ONES).infos["restarted"][2]
         assert pool.get_attr("length") == [50, 50, 7, 50]
         assert pool.get_attr("options", [2, 3]) == [[{"level": 2}], [None]]
