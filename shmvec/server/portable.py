@@ -92,8 +92,9 @@ class TrainerCodec:
 def _approximate(value: Any, writer: "_Writer") -> Any:
     if isinstance(value, Mapping):
         return writer.encode(dict(value))
-    if hasattr(value, "detach") and hasattr(value, "__array__"):
-        return writer.encode(as_array(value))
+    if hasattr(type(value), "__array__") and not np.ma.isMaskedArray(value):  # It would lose its mask.
+        with contextlib.suppress(Exception):
+            return writer.encode(as_array(value))
     base: Any
     for base in (int, float, bytes, list, tuple):
         if isinstance(value, base):
@@ -247,6 +248,8 @@ class _Reader:
         if (cls := _find(name)) and issubclass(cls, BaseException):
             with contextlib.suppress(Exception):  # Its constructor may take other arguments than it stores.
                 error = cls(*args)
+                if not isinstance(error, OSError):
+                    error.args = args  # Or one that builds its message would have built it twice.
         vars(error).update(state)
         return error
 

@@ -145,3 +145,17 @@ def test_each_call_crosses_by_name_if_its_form_agrees():
         assert to_server(function) is function
         with pytest.raises(shmvec.ShmvecError, match=f"the call '{name}' in this form; upgrade"):
             TrainerCodec({name: arity - 1}, "upgrade").dumps(function)
+
+
+def test_whatever_converts_to_an_array_reaches_the_trainer_as_one():
+    class LazyFrames:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones((2, 3), np.uint8)
+
+    assert_same(to_trainer(LazyFrames()), np.ones((2, 3), np.uint8))
+    assert_same(to_trainer(np.arange(3).view(np.memmap)), np.arange(3))
+    assert isinstance(to_trainer(np.ma.masked_equal([1, 2], 2)), Foreign)
+
+
+def test_an_exception_that_builds_its_message_keeps_it():
+    assert str(to_trainer(envs.Jammed(3))) == "axle 3 is jammed"
