@@ -57,7 +57,15 @@ def call_or_get(env: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, A
 
 def set_on_owner(env: Any, name: str, value: Any) -> None:
     """Set the attribute where `get` finds it; a new one goes on the env itself, which can then see it."""
-    setattr([*_owners(env, name), [*layers(env)][-1]][0], name, value)
+    setattr([*_owners(env, name), _core(env)][0], name, value)
+
+
+def _core(env: Any) -> Any:
+    """The first layer that is no wrapper. An env may keep its simulator in an attribute `env`."""
+    for layer in layers(env):
+        if not hasattr(type(layer), "__getattr__") and getattr(layer, "unwrapped", layer) is layer:
+            break
+    return layer
 
 
 def set_on_owner_or_outermost(env: Any, name: str, value: Any) -> None:

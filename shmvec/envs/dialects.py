@@ -40,10 +40,17 @@ def adapt(env: Any) -> Any:
 
 
 def is_embodied(env: Any) -> bool:
-    """The lack of `reset` is no sign: embodied's wrappers may forward it from a Gymnasium env."""
-    return not isinstance(env, gymnasium.Env) and any(
-        isinstance(lookup(env, name), dict) for name in ("obs_space", "act_space")
-    )
+    if isinstance(env, gymnasium.Env):
+        return False
+    observed = lookup(env, "obs_space")
+    # embodied's wrappers may forward a `reset`, and an env of another dialect may have a dict of that name.
+    if _has(env, "reset"):
+        return isinstance(observed, Mapping) and "is_first" in observed
+    return isinstance(observed, Mapping) or isinstance(lookup(env, "act_space"), Mapping)
+
+
+def is_multi_agent(env: Any) -> bool:
+    return not isinstance(env, gymnasium.Env) and inspect.ismethod(lookup(env, "observation_space"))
 
 
 def five_values(result: Any) -> Step:
@@ -227,9 +234,7 @@ def _belongs_elsewhere(env: Any) -> str | None:
         return f"the class {env.__name__}; call it, and return the env"
     if isinstance(env, gymnasium.vector.VectorEnv):
         return f"a {kind}, which is a vector env; make each factory build a single env"
-    if isinstance(env, gymnasium.Env):
-        return None
-    if inspect.ismethod(lookup(env, "observation_space")):
+    if is_multi_agent(env):
         return f"a {kind}, which has a space for each agent; use MultiAgentVecEnv for PettingZoo envs"
     if is_embodied(env) and not _has(env, "reset"):
         return f"a {kind}, which has obs_space and act_space and no reset; use Driver for embodied envs"

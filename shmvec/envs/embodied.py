@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,9 +29,25 @@ class Irregular(NamedTuple):
     left_out: list[str]
 
 
-def make_embodied(factory: Callable[[], Any]) -> "EmbodiedEnv":
-    env = factory()
+def as_embodied(env: Any) -> Any:
+    """An `EmbodiedEnv` for an env of any dialect. A server's embodied envs are such already."""
+    if isinstance(acted := lookup(env, "action_space"), spaces.Dict) and IRREGULAR in acted.spaces:
+        return env
     return EmbodiedEnv(env if is_embodied(env) else GymnasiumAsEmbodied(adapt(env)))
+
+
+def spaces_of(adapter: "EmbodiedEnv") -> list[dict[str, Any]]:
+    """The env's own `obs_space` and `act_space`."""
+    return [dict(adapter.env.obs_space), dict(adapter.env.act_space)]
+
+
+def specs_of(adapter: "EmbodiedEnv") -> list[dict[str, "Spec"]]:
+    """The same as plain records, which can leave a server."""
+
+    def spec(x: Any) -> Spec:
+        return Spec(np.dtype(x.dtype), tuple(x.shape), getattr(x, "low", None), getattr(x, "high", None))
+
+    return [{key: spec(space) for key, space in each.items()} for each in spaces_of(adapter)]
 
 
 class EmbodiedEnv(Adapter):

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.engine.engine import Engine
-from shmvec.engine.factories import check_factories
 from shmvec.engine.owner import EngineOwner
 from shmvec.engine.results import Tables
+from shmvec.engine.supervisor import Supervision
 from shmvec.envs.block import DISABLED
-from shmvec.envs.embodied import IRREGULAR, LOG, Irregular, Spec, make_embodied
-from shmvec.errors import ShmvecError
+from shmvec.envs.embodied import IRREGULAR, LOG, Irregular, Spec, as_embodied, spaces_of, specs_of
+from shmvec.errors import ShmvecError, UsageError
+from shmvec.fronts.wrapping import wrapping_engine
 from shmvec.layout.actions import as_array
 from shmvec.layout.records import Rows
 from shmvec.layout.tree import Array
@@ -36,8 +36,12 @@ class Driver(EngineOwner):
     ) -> None:
         """`options` are shmvec's. `kwargs` go to the policy and to every callback."""
         self.parallel, self.kwargs = parallel, kwargs
-        self._engine = engine = Engine(
-            [functools.partial(make_embodied, factory) for factory in check_factories(make_env_fns)],
+        attached = isinstance(make_env_fns, Supervision)
+        if attached and not parallel:
+            raise UsageError("parallel cannot be False when attaching, since the envs are the server's")
+        self._engine = engine = wrapping_engine(
+            make_env_fns,
+            as_embodied,
             dict(options or {}) | ({} if parallel else {"num_workers": 0}),
             autoreset_mode=DISABLED,
             read_infos=_other_keys,
@@ -45,7 +49,7 @@ class Driver(EngineOwner):
         )
         self.length = engine.num_envs
         try:
-            self._spaces = engine.apply(_spaces_of, [()], engine.select(0))[0]
+            self._spaces = engine.apply(specs_of if attached else spaces_of, [()], engine.select(0))[0]
         except BaseException:
             engine.close()
             raise
@@ -91,7 +95,11 @@ class Driver(EngineOwner):
 
     def _step(self, policy: Policy) -> int:
         """Returns how many episodes ended."""
-        obs, logs = self._unanswered = self._unanswered or self._observe()
+        try:
+            obs, logs = self._unanswered = self._unanswered or self._observe()
+        except BaseException:
+            self._begin_episodes()  # The envs may have stepped unseen, and an episode must have no gap.
+            raise
         last = obs["is_last"].astype(bool)
         carry, actions, outputs = policy(self.carry, dict(obs), **self.kwargs)
         if both := [key for key in outputs if key in actions]:
@@ -109,11 +117,7 @@ class Driver(EngineOwner):
 
     def _observe(self) -> tuple[Columns, Columns]:
         """Step the envs. Returns what the policy sees, and the logs."""
-        try:
-            obs, *_, others = self._engine.step(self._outgoing())
-        except BaseException:
-            self._begin_episodes()  # The envs may have stepped unseen, and an episode must have no gap.
-            raise
+        obs, *_, others = self._engine.step(self._outgoing())
         for key in self._unsized:
             obs[key] = _stack(obs[key])
         logs = {key: obs.pop(key) for key in self._ring_logs}
@@ -122,7 +126,6 @@ class Driver(EngineOwner):
             if key.startswith(LOG):
                 logs[key] = _stack(values)
             elif absent := [env for env, value in enumerate(values) if value is _ABSENT]:
-                self._begin_episodes()
                 raise ShmvecError(
                     f"env {absent[0]}: the observation lacks {key!r}, which other envs gave; "
                     f"only keys that start with {LOG!r} may come and go"
@@ -199,15 +202,18 @@ def _stack(values: Sequence[Any]) -> Any:
             return np.array(values)
         except ValueError:
             pass
-    return [value if value is _ABSENT else np.asarray(value)[()] for value in values]
+    return [_as_row(value) for value in values]
 
 
-def _spaces_of(adapter: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    return dict(adapter.env.obs_space), dict(adapter.env.act_space)
+def _as_row(value: Any) -> Any:
+    try:
+        return np.asarray(value)[()]
+    except ValueError:  # It is ragged in itself, as a graph is.
+        return value
 
 
 def _as_elements(spaces: dict[str, Any]) -> dict[str, Any]:
-    """The spaces of a Gymnasium env stay plain records where `elements` is not installed."""
+    """The spaces of a Gymnasium env or of a server stay plain records where `elements` is not installed."""
     if not any(isinstance(space, Spec) for space in spaces.values()):
         return spaces
     try:

@@ -13,6 +13,7 @@ import numpy as np
 from shmvec.engine.engine import Engine, Flight
 from shmvec.engine.factories import check_factories
 from shmvec.engine.results import Finals, Result, Tables
+from shmvec.engine.supervisor import Supervision
 from shmvec.envs import access
 from shmvec.envs.block import DISABLED
 from shmvec.envs.multi_agent import ALIVE, OBSERVED, TERMINATED, TRUNCATED, JointEnv, on_parallel_env
@@ -51,8 +52,9 @@ class Games:
     ) -> None:
         if getattr(autoreset_mode, "value", autoreset_mode) == DISABLED:
             raise ValueError('autoreset_mode must be "SameStep" or "NextStep" for multi-agent envs')
-        factories = [functools.partial(JointEnv.build, factory) for factory in check_factories(env_fns)]
-        self.engine = engine = Engine(factories, options, autoreset_mode=autoreset_mode, read_infos=_read)
+        if not isinstance(env_fns, Supervision):  # A server has joined its envs itself.
+            env_fns = [functools.partial(JointEnv.build, factory) for factory in check_factories(env_fns)]
+        self.engine = engine = Engine(env_fns, options, autoreset_mode=autoreset_mode, read_infos=_read)
         self.num_envs = engine.num_envs
         try:
             self.agents = self._common_agents()

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shmvec.engine.engine import Engine
-from shmvec.engine.factories import check_factories
 from shmvec.engine.owner import EngineOwner
 from shmvec.engine.results import Tables
 from shmvec.envs import access
 from shmvec.envs.dialects import Adapter, GymEnv, Step, adapt, five_values
 from shmvec.errors import MisfitError
+from shmvec.fronts.wrapping import wrapping_engine
+from shmvec.layout.actions import as_array
 from shmvec.layout.records import Rows
 from shmvec.layout.tree import Array
 
@@ -28,11 +28,14 @@ class PlainVecEnv(EngineOwner):
     """
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Any) -> None:
-        factories = [functools.partial(_make_flat, factory) for factory in check_factories(env_fns)]
-        self._engine = engine = Engine(factories, options, read_infos=_cut_short, equal_spaces=())
+        self._engine = engine = wrapping_engine(
+            env_fns, as_flat, options, read_infos=_cut_short, equal_spaces=()
+        )
         self.n = engine.num_envs
         self.obs_dim: int = engine.obs_tree.leaves[0].shape[0]
-        self.act_dim: int = math.prod(engine.action_tree.leaves[0].shape)
+        self._action_shape = engine.action_tree.leaves[0].shape
+        self.act_dim: int = math.prod(self._action_shape)
+        self._reshapes = len(self._action_shape) != 1
 
     def reset(self, seed: int | Sequence[int | None] | None = None) -> Array:
         """Returns float64 [n, obs_dim]. An integer `seed` gives env i `seed + i`."""
@@ -45,6 +48,8 @@ class PlainVecEnv(EngineOwner):
         Returns observations, float64 [n, obs_dim]; rewards, float64 [n]; terminated and truncated,
         bool [n]; and by env index the last observation of each episode that was only truncated.
         """
+        if self._reshapes and (actions := as_array(actions)).shape == (self.n, self.act_dim):
+            actions = actions.reshape(self.n, *self._action_shape)
         return self._engine.step(actions)
 
     def get_attr(self, name: str) -> list[Any]:
@@ -78,8 +83,8 @@ class _Flat(Adapter):
         return self._flatten(obs) if self._flatten else obs, _NO_INFO
 
 
-def _make_flat(factory: Callable[[], Any]) -> _Flat:
-    return _Flat(adapt(factory()))
+def as_flat(env: Any) -> _Flat:
+    return _Flat(adapt(env))
 
 
 def _flat_step(step: Callable[[Any], Step], flatten: Callable[[Any], Any] | None) -> Callable[[Any], Step]:

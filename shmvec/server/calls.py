@@ -26,6 +26,11 @@ _HOMES = {
     "set_on_owner": "shmvec.envs.access:set_on_owner",
     "set_on_owner_or_outermost": "shmvec.envs.access:set_on_owner_or_outermost",
     "set_on_outermost": "shmvec.envs.access:set_on_outermost",
+    "wrap": "shmvec.fronts.wrapping:wrap_session",
+    "as_flat": "shmvec.fronts.plain:as_flat",
+    "as_embodied": "shmvec.envs.embodied:as_embodied",
+    "embodied_specs": "shmvec.envs.embodied:specs_of",
+    "on_parallel_env": "shmvec.envs.multi_agent:on_parallel_env",
     "prefetch": "shmvec.fronts.prefetch:_start",
     "trace": "shmvec.engine.trace:_join",
 }

@@ -9,12 +9,11 @@ from shmvec.engine.options import Options, check_seconds
 from shmvec.errors import UsageError
 from shmvec.fronts.vector import ShmVectorEnv
 from shmvec.server.folder import NoServer
+from shmvec.server.fronts import check_fit, front_name
 from shmvec.server.remote import RemoteSupervisor, ServerBusy
 
 Front = TypeVar("Front")
 
-#: Those that need no code of the trainer's in the workers. By name, since some import torch or numba.
-_FRONTS = ("ShmVectorEnv", "Pool", "ShmVecEnv", "RolloutCollector")
 _LIMITS = ("step_timeout", "max_restarts")
 _OF_WORKERS = {field.name for field in dataclasses.fields(Options)} - {*_LIMITS} | {
     "context",
@@ -38,17 +37,18 @@ def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None
 
     Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset.
     """
-    if not any(cls.__name__ in _FRONTS for cls in getattr(front, "__mro__", ())):
-        raise UsageError(f"front must be one of shmvec's classes {', '.join(_FRONTS)}, not {front!r}")
-    if fixed := sorted(_OF_WORKERS & kwargs.keys()):
+    base = front_name(front)
+    options = (kwargs.get("options") or {}) if base == "Driver" else kwargs  # Its keywords are the policy's.
+    if fixed := sorted(_OF_WORKERS & options.keys()):
         raise UsageError(
             f"{fixed[0]} cannot be chosen when attaching, since the server has started its workers "
             "already; see `shmvec serve --help`"
         )
-    limits = {key: kwargs[key] for key in _LIMITS if key in kwargs}
+    limits = {key: options[key] for key in _LIMITS if key in options}
     Options.parse(limits)
     supervisor = _attach(name, limits, time.monotonic() + check_seconds("wait", wait, zero=True))
     try:
+        check_fit(base, supervisor.kind, name)
         return front(supervisor, *args, **kwargs)
     except BaseException:
         supervisor.close()

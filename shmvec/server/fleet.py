@@ -1,5 +1,6 @@
 """A server's workers, which outlast its trainers: lending them, getting them back, counting their work."""
 
+import functools
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,10 @@ from shmvec.engine.factories import Factory
 from shmvec.engine.handles import ProcessWorker, Wiring
 from shmvec.engine.options import Options
 from shmvec.engine.supervisor import Supervisor
-from shmvec.envs.block import EnvSpec
+from shmvec.envs.block import BlockFactory, EnvSpec
 from shmvec.envs.spaces import same_space
 from shmvec.ipc.semaphore import unlink_semaphore
+from shmvec.server.fronts import KIND, SINGLE_AGENT, build_served
 
 log = logging.getLogger("shmvec")
 
@@ -32,8 +34,14 @@ class _Tally(NamedTuple):
 class Fleet:
     def __init__(self, env_fns: Sequence[Factory], options: Options, drain_timeout: float) -> None:
         """Start the workers, and wait until every env is built. None may be in this process."""
-        self.supervisor = Supervisor(env_fns, options, session_codec="shmvec.server.portable:ServerCodec")
+        factories = [
+            fn if isinstance(fn, BlockFactory) else functools.partial(build_served, fn) for fn in env_fns
+        ]
+        self.supervisor = Supervisor(factories, options, session_codec="shmvec.server.portable:ServerCodec")
         self.specs = _share_spaces(self.supervisor.specs)
+        self.kind: str = self.specs[0].metadata.get(KIND, SINGLE_AGENT)
+        for spec in self.specs:
+            spec.metadata.pop(KIND, None)
         self.restarts = [0] * len(self.supervisor.splits)
         self.loading = False
         self._drain_timeout = drain_timeout

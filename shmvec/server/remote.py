@@ -99,6 +99,7 @@ class RemoteSupervisor:
             raise
         self.splits: list[range] = served["splits"]
         self.specs = [EnvSpec(*spec) for spec in served["specs"]]
+        self.kind: str = served["kind"]
         self.restarts = [0] * len(self.splits)
         self.step_timeout = check_seconds("step_timeout", served["step_timeout"])
         self.codec = TrainerCodec(served["calls"], handshake.advice(answer.version, Version.own()))

@@ -62,6 +62,7 @@ class Visit:
         return {
             "splits": self._fleet.supervisor.splits,
             "specs": [tuple(spec) for spec in self._fleet.specs],
+            "kind": self._fleet.kind,
             "pids": self._fleet.supervisor.pids(),
             "step_timeout": self._options.step_timeout,
             "max_restarts": self._options.max_restarts,

@@ -259,3 +259,15 @@ def test_a_key_that_a_transition_already_has_is_refused():
     clashing = type("Clashing", (Modern,), {"observation_space": spaces.Dict(reward=spaces.Discrete(2))})
     with pytest.raises(ValueError, match=r"keys \['reward'\] twice"):
         shmvec.Driver([clashing], False)
+
+
+def test_a_gym_env_may_have_a_dict_called_obs_space():
+    with shmvec.Driver([type("Namesake", (Gym21,), {"obs_space": {"arm": None}})], False) as driver:
+        assert driver.obs_space["observation"].shape == (3,)
+
+
+def test_a_log_may_be_ragged_in_itself():
+    with shmvec.Driver(corridors(2, extras=lambda env: {"log/contacts": [[1], [2, 3]]}), False) as driver:
+        log = recording(driver)
+        driver(policy, steps=2)
+    assert [transition["log/contacts"] for transition in log] == [[[1], [2, 3]]] * 2

@@ -108,3 +108,23 @@ def test_a_wrong_dimension_names_the_env():
 def test_spaces_that_are_no_vectors_are_refused(name, space, message):
     with pytest.raises(ValueError, match=message):
         shmvec.PlainVecEnv([type("Odd", (Modern,), {name: space})], num_workers=0)
+
+
+def test_any_action_space_takes_rows_of_act_dim():
+    with shmvec.PlainVecEnv([partial(gym.make, "FrozenLake-v1", is_slippery=False)], num_workers=0) as envs:
+        envs.reset()
+        assert_same(envs.step(np.full((envs.n, envs.act_dim), 2))[0], np.eye(16)[1:2])
+
+
+def test_a_new_attribute_does_not_land_on_a_simulator_that_the_env_calls_env():
+    class Rig(Robot):
+        def __init__(self):
+            super().__init__()
+            self.env = Robot()
+
+        def reset(self):
+            return np.full(3, getattr(self, "command", 0))
+
+    with shmvec.PlainVecEnv([Rig], num_workers=0) as envs:
+        envs.set_attr("command", 2)
+        assert envs.reset().tolist() == [[2, 2, 2]]
