@@ -1,6 +1,7 @@
 """The drop-in for the Driver of embodied, which DreamerV3 trains with."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -82,6 +83,7 @@ class Driver(EngineOwner):
 
     def __call__(self, policy: Policy, steps: float = 0, episodes: float = 0) -> None:
         """Run until this call has seen `steps` transitions over all envs, and `episodes` ends."""
+        self._announce()
         while steps > 0 or episodes > 0:
             episodes -= self._step(policy)
             steps -= self.length
@@ -92,6 +94,8 @@ class Driver(EngineOwner):
         self.acts["reset"] = np.ones(self.length, bool)
         #: A step that the policy has yet to answer. It outlasts an error, so that no transition is lost.
         self._unanswered: tuple[Columns, Columns] | None = None
+        #: Likewise the calls that the last step still owes, as ((env, transition), callback).
+        self._untold: Iterable[Any] = ()
 
     def _step(self, policy: Policy) -> int:
         """Returns how many episodes ended."""
@@ -112,7 +116,10 @@ class Driver(EngineOwner):
                 column[last] = np.zeros((), column.dtype)
         self.carry, self.acts, self._unanswered = carry, actions | {"reset": last}, None
         if self.callbacks:
-            self._announce(obs | actions | outputs | logs, any(type(x) is list for x in logs.values()))
+            patchy = any(type(column) is list for column in logs.values())
+            transitions = _transitions(obs | actions | outputs | logs, self.length, patchy)
+            self._untold = itertools.product(enumerate(transitions), self.callbacks)
+            self._announce()
         return ended
 
     def _observe(self) -> tuple[Columns, Columns]:
@@ -172,19 +179,21 @@ class Driver(EngineOwner):
             )
         return column
 
-    def _announce(self, columns: Columns, patchy: bool) -> None:
-        callbacks, kwargs = self.callbacks, self.kwargs
-        # Not strict: running an array's iterator to its end costs an exception.
-        for env, row in zip(range(self.length), zip(*columns.values())):  # noqa: B905
-            transition = dict(zip(columns, row))  # noqa: B905
-            if patchy:
-                transition = {key: value for key, value in transition.items() if value is not _ABSENT}
-            for callback in callbacks:
-                callback(transition, env, **kwargs)
+    def _announce(self) -> None:
+        kwargs = self.kwargs
+        for (env, transition), callback in self._untold:
+            callback(transition, env, **kwargs)
+        self._untold = ()
 
 
 class KeyClash(ValueError, AssertionError):
     """embodied's Driver asserts here."""
+
+
+def _transitions(columns: Columns, length: int, patchy: bool) -> list[Columns]:
+    # Not strict: running an array's iterator to its end costs an exception.
+    rows = [dict(zip(columns, row)) for row in itertools.islice(zip(*columns.values()), length)]  # noqa: B905
+    return [{key: x for key, x in row.items() if x is not _ABSENT} for row in rows] if patchy else rows
 
 
 def _other_keys(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> list[dict[str, Any]]:

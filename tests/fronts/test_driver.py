@@ -176,6 +176,20 @@ def test_a_bad_answer_of_the_policy_loses_no_transition(actions, outputs, messag
     assert_same(log, serial_run(corridors(2), 4))
 
 
+def test_an_interrupted_callback_costs_the_others_no_transition():
+    def interrupt(transition, env):
+        if (env, transition["log/t"]) == (1, 1):
+            raise KeyboardInterrupt
+
+    with shmvec.Driver(corridors(3), False) as driver:
+        driver.on_step(interrupt)
+        log = recording(driver)
+        with pytest.raises(KeyboardInterrupt):
+            driver(policy, steps=np.inf)
+        driver(policy, steps=6)
+    assert_same(log, serial_run(corridors(3), 4))
+
+
 def test_an_interrupted_step_leaves_no_gap_inside_an_episode():
     def interrupt_once(env):
         if env.t == 2 and not hasattr(env, "interrupted"):
