@@ -4,10 +4,10 @@ It speaks the protocol as a `Link` does, but keeps no `Job`. At anything unusual
 fault, an interrupt) the lap is handed over to the links as ordinary jobs, and they deal with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 
-from shmvec.engine.link import Job, Link
+from shmvec.engine.link import InlineLink, Job, Link
 from shmvec.engine.protocol import CROWDED, DEPTH, FINISHED, ISSUED, ISSUED_AT, MAILED, QUEUE
 from shmvec.ipc.semaphore import BusyError, spin_until
 
@@ -20,12 +20,14 @@ class Lane:
         self.running: tuple[int, int] | None = None
         self._links: Sequence[Link] = ()
         self._tracks: list[tuple[memoryview, int, int, Link]] = []
+        self._run_own: Callable[[], int] | None = None  # The share that the caller steps itself.
 
     def open(self, links: Sequence[Link]) -> None:
         """Open the lane, if all links are idle. Lap k is job `base + k` of each."""
         if all(link.is_idle() for link in links):
             self._links = links
             self._tracks = [(link.words, link.words[ISSUED], link.words[MAILED], link) for link in links]
+            self._run_own = links[0].session.run_next if isinstance(links[0], InlineLink) else None
             self.lap = 1
 
     def run(self, order: int) -> Sequence[Job]:
@@ -38,6 +40,8 @@ class Lane:
             words[ISSUED_AT] = now
             words[ISSUED] = base + lap
             link.wake()
+        if self._run_own is not None and not self._run_own():
+            return self.hand_over()
         for words, base, mailed, link in self._tracks:
             if words[CROWDED] or not spin_until(words, FINISHED, base + lap) or words[MAILED] != mailed:
                 return self.hand_over(link)

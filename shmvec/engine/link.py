@@ -251,12 +251,16 @@ class InlineLink(Link):
         self, wiring: InlineWiring, schemas: dict[int, Schema], remembered: dict[Any, Request]
     ) -> None:
         super().__init__(CopyCodec(), schemas, remembered)
-        self.channel, self.words, self._session = wiring
+        self.channel, self.words, self.session = wiring
+        self.take_token = lambda timeout: None
+
+    def is_idle(self) -> bool:
+        return not (self.jobs or self.hung_up) and self.words[p.MAILED] == self._mail_read
 
     def reap(self) -> bool:
         job, words = self.jobs[0], self.words
         if words[p.STARTED] < job.seq:
-            if not self._session.run_next():
+            if not self.session.run_next():
                 return False
         elif words[p.FINISHED] < job.seq:
             self.read_mail()
