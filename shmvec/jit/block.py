@@ -26,6 +26,7 @@ class CompiledBlock:
     def attach(self, sheet: Sheet) -> None:
         self._sheet = sheet
         self._kept_options: dict[int, Any] = {}
+        self._infos_clear = False  # Clearing infos reads a word for every env, so it is done only once.
         self._after_end = DUE if sheet.autoreset_mode == NEXT_STEP else UNDER_WAY
         self._envs.running = np.frombuffer(sheet.running, np.int64)
         self._envs.cancel_due()
@@ -44,6 +45,7 @@ class CompiledBlock:
             self._keep_finals(ended, out)
             self._autoreset(np.setdiff1d(ended, restarted) if len(restarted) else ended, out)
         if len(restarted):
+            self._infos_clear = False
             for table in self._sheet.info, self._sheet.final_info:
                 table.write_each(restarted.tolist(), [{"restarted": True}] * len(restarted))
 
@@ -83,10 +85,9 @@ class CompiledBlock:
 
     def _store(self, rows: Array, out: Frame) -> None:
         self._envs.observe(rows, _obs(out))
-        if rows is self._envs.all:
-            self._sheet.info.clear()
-        else:
+        if not self._infos_clear:
             self._sheet.info.ids[rows] = 0
+            self._infos_clear = not self._sheet.info.ids.any()
 
     def _keep_finals(self, rows: Array, out: Frame) -> None:
         table, obs = self._sheet.final_obs, _obs(out)

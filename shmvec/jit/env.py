@@ -14,9 +14,9 @@ from gymnasium import spaces
 
 from shmvec.engine.options import check_integer
 from shmvec.envs.block import Block, EnvsFailed
-from shmvec.jit import fields, loops
+from shmvec.jit import fields
 from shmvec.jit.block import CompiledBlock
-from shmvec.jit.episodes import DUE
+from shmvec.jit.episodes import DUE, MOST_STEPS
 from shmvec.jit.kernels import compile_loop, plain_function
 from shmvec.jit.rows import EnvRows
 from shmvec.jit.single import SingleEnv
@@ -34,10 +34,9 @@ class Loops(NamedTuple):
 
     reset: Any
     step: Any
-    observe: Any
+    observe: Any  #: None if the state is the observation.
     action: np.dtype[Any]
     obs: np.dtype[Any]
-    seen: np.dtype[Any]  #: The state, as `observe` takes it.
 
 
 class CompiledEnv:
@@ -76,7 +75,8 @@ class CompiledEnv:
             raise ValueError(f"{both[0]!r} is a field of both state and params; rename one")
         if isinstance(reset_options, str) or not set(reset_options) <= set(params or ()):
             raise ValueError(f"reset_options must list names from params, but is {reset_options!r}")
-        self._seen = self._state.dtype if observe else self._flat_state()
+        if observe is None:
+            self._require_observable_state()
 
     @staticmethod
     def builtin(env_id: str, **settings: Any) -> "CompiledEnv":
@@ -138,19 +138,17 @@ class CompiledEnv:
         state, params, space = self._state.dtype, self._params.dtype, self.observation_space
         discrete = self.action_space.dtype.kind != "f"
         action = fields.boxed(np.dtype(np.int64 if discrete else np.float64), self.action_space.shape)
-        obs = fields.boxed(space.dtype, (self._observe and space.shape) or (math.prod(space.shape),))
+        obs = fields.boxed(space.dtype, space.shape or (1,))
         outcome = np.dtype(np.float64), np.dtype(bool)
         return Loops(
             compile_loop("reset", self._reset, [state, params, STREAM]),
             compile_loop("step", self._step, [state, params, action, STREAM, *outcome]),
-            compile_loop("observe", self._observe or loops.observe_state, [self._seen, params, obs]),
+            self._observe and compile_loop("observe", self._observe, [state, params, obs]),
             action,
             obs,
-            self._seen,
         )
 
-    def _flat_state(self) -> np.dtype[Any]:
-        """The state as one array, if that can stand for the observation."""
+    def _require_observable_state(self) -> None:
         space, record = self.observation_space, self._state.dtype
         dtype, *others = {record[name].base for name in record.names or ()}
         size = record.itemsize // dtype.itemsize
@@ -159,13 +157,12 @@ class CompiledEnv:
                 f"without `observe`, the state must be {math.prod(space.shape)} numbers of one dtype that "
                 f"fit {space}, but it is {record}; pass a function observe(state, params, obs)"
             )
-        return fields.boxed(dtype, (size,))
 
     def _seconds_per_step(self, count: int) -> float:
         envs, space = EnvRows(self, count), copy.deepcopy(self.action_space)
         actions = np.array([space.sample() for _ in range(8)])[np.arange(count) % 8]
         outcome = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
-        obs, times = np.zeros(count, self._loops.obs), []
+        obs, times = np.zeros((count, *self.observation_space.shape), self.observation_space.dtype), []
         with contextlib.suppress(EnvsFailed):  # It may refuse random actions. That is no error of the user's.
             envs.reset(envs.all)
             for _ in range(_PROBE_STEPS):
@@ -186,4 +183,4 @@ def _checked_space(name: str, space: Any) -> Any:
 
 
 def _checked_limit(steps: Any) -> int | None:
-    return None if steps is None else check_integer("max_episode_steps", steps, 1, 1 << 62)
+    return None if steps is None else check_integer("max_episode_steps", steps, 1, MOST_STEPS)

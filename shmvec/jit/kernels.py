@@ -33,7 +33,7 @@ _ROWS, _RUNS = numba.types.int64[::1], numba.types.uint64[:, ::1]
 _compiled: dict[str, Any] = {}
 
 
-def compile_loop(role: str, function: Any, columns: Sequence[np.dtype[Any]]) -> Any:
+def compile_loop(role: str, function: FunctionType, columns: Sequence[np.dtype[Any]]) -> Any:
     """The loop of that name in `loops`, around `function`, for arrays of these dtypes."""
     digest = fingerprint(function, *columns)
     name = f"{role}_{digest or secrets.token_hex(12)}"

@@ -72,9 +72,3 @@ def observe(runs: Array, running: Array, states: Array, params: Array, obs: Arra
         for row in range(runs[run, 0], runs[run, 1]):
             running[0] = row
             nothing(function(states[row], params[row], obs[row].value))
-
-
-def observe_state(state: Any, params: Any, obs: Any) -> None:
-    """The `observe` of an env that has none. It sees the state, and the observation, as flat arrays."""
-    for index in range(len(obs)):
-        obs[index] = state.value[index]

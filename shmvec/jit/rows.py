@@ -10,7 +10,7 @@ from gymnasium.error import ResetNeeded
 from shmvec.envs.block import EnvsFailed, for_each_env
 from shmvec.errors import MisfitError
 from shmvec.jit import episodes, fields
-from shmvec.jit.episodes import NEVER_RESET, UNDER_WAY
+from shmvec.jit.episodes import MOST_STEPS, NEVER_RESET, UNDER_WAY
 from shmvec.jit.streams import seed_stream, unseeded_streams
 from shmvec.layout.tree import Array, Leaf
 
@@ -28,13 +28,16 @@ class EnvRows:
         self.running = np.zeros(1, np.int64)  #: The row in progress.
         self.all = np.arange(count)
         self._streams = unseeded_streams(count)
-        self._elapsed = np.zeros(count, np.int64)
-        self._limit = env.max_episode_steps or np.iinfo(np.int64).max
-        self._seen = self.states.view(self._loops.seen)
+        self._elapsed = np.zeros(count, np.int32)
+        self._limit = env.max_episode_steps or MOST_STEPS + 1
         self._actions = _Actions(env.action_space, self._loops.action, count)
         self._one_run, self._runs = np.array([[0, count]], np.uint64), np.zeros((count, 2), np.uint64)
-        self._due = np.zeros(count, np.int64)
-        self._all_under_way = np.full(count, UNDER_WAY, np.uint8)
+        # Each run yields one more than it has idle envs.
+        self._acting, self._due = np.zeros((2 * count, 2), np.uint64), np.zeros(count, np.int64)
+        if self._loops.observe is None:
+            self._as_obs = self.states.view(self.states.dtype[0].base).reshape(
+                count, *env.observation_space.shape
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Some arrays are views of others, which a plain copy would part."""
@@ -64,17 +67,24 @@ class EnvRows:
 
         `outcome` takes the rewards and both flags. Envs whose episode ends get the phase `after_end`.
         """
-        run_count, due_count = episodes.find_runs(rows, self.phases, self._runs, self._due)
-        taken = self._actions.take(rows, actions, self.phases)
-        self._run(self._loops.step, self._runs[:run_count], self.states, taken, self._streams, *outcome[:2])
-        if due_count:
-            due = self._due[:due_count]
-            self._draw_starts(due, [options.get(row) for row in due.tolist()] if options else ())
-        episodes.settle(self._runs_of(rows), self.phases, self._elapsed, self._limit, after_end, *outcome)
+        runs, phases, elapsed = self._runs_of(rows), self.phases, self._elapsed
+        rewards, terminated, truncated = outcome
+        taken = self._actions.take(rows, actions, phases)
+        acting, due = episodes.set_aside(runs, phases, elapsed, rewards, terminated, self._acting, self._due)
+        self._run(self._loops.step, self._acting[:acting], taken, self._streams, rewards, terminated)
+        if due:
+            rows = self._due[:due]
+            self._draw_starts(rows, [options.get(row) for row in rows.tolist()] if options else ())
+        episodes.settle(runs, phases, elapsed, self._limit, after_end, terminated, truncated)
 
     def observe(self, rows: Array, obs: Array) -> None:
-        """Write into these rows of `obs`, which is contiguous and has a row for every env."""
-        self._run(self._loops.observe, self._runs_of(rows), self._seen, np.frombuffer(obs, self._loops.obs))
+        """Write into these rows of `obs`, which is contiguous."""
+        if self._loops.observe is not None:
+            self._run(self._loops.observe, self._runs_of(rows), np.frombuffer(obs, self._loops.obs))
+        elif len(rows) == len(self.all):
+            obs[...] = self._as_obs
+        else:
+            obs[rows] = self._as_obs.take(rows, axis=0)
 
     def require_reset(self, rows: Array) -> None:
         if len(unborn := rows[self.phases[rows] == NEVER_RESET]):
@@ -89,16 +99,16 @@ class EnvRows:
     def _runs_of(self, rows: Array) -> Array:
         if len(rows) == len(self.all):
             return self._one_run
-        return self._runs[: episodes.find_runs(rows, self._all_under_way, self._runs, self._due)[0]]
+        return self._runs[: episodes.group(rows, self._runs)]
 
     def _draw_starts(self, rows: Array, options: Sequence[Any]) -> None:
         if not options or all(given is None for given in options):
-            return self._run(self._loops.reset, rows, self.states, self._streams)
+            return self._run(self._loops.reset, rows, self._streams)
         usual = self.params[rows]
         try:
             listed = rows.tolist()
             for_each_env(self._apply_options, listed, list(zip(listed, options, strict=True)))
-            self._run(self._loops.reset, rows, self.states, self._streams)
+            self._run(self._loops.reset, rows, self._streams)
         finally:
             for name in self.env.reset_options:
                 self.params[name][rows] = usual[name]
@@ -111,9 +121,9 @@ class EnvRows:
         for name, value in (options or {}).items():
             fields.assign(self.params, row, name, value)
 
-    def _run(self, loop: Any, rows: Array, states: Array, *columns: Array) -> None:
+    def _run(self, loop: Any, rows: Array, *columns: Array) -> None:
         try:
-            loop(rows, self.running, states, self.params, *columns)
+            loop(rows, self.running, self.states, self.params, *columns)
         except Exception as error:
             raise EnvsFailed({self.running.item(): error}) from None
 
@@ -122,37 +132,34 @@ class _Actions:
     """Actions as the kernel takes them: contiguous, in int64 or float64, and in range if discrete."""
 
     def __init__(self, space: Any, record: np.dtype[Any], count: int) -> None:
-        self._space, self._records = space, np.zeros(count, record)
-        self._values = self._records["value"]
-        self._leaf = Leaf((), "the action", self._values.dtype, self._values.shape[1:])
-        self._bounds: tuple[Array, ...] = ()
+        self._space, self._record = space, record
+        self._own = np.zeros((count, *space.shape), record[0].base)
+        self._leaf = Leaf((), "the action", self._own.dtype, space.shape)
+        self._bounds: list[Array] = []
         if not isinstance(space, spaces.Box):
             low = getattr(space, "start", 0)
             size = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
             edges = low, low + np.int64(space.n if size is None else size) - 1
-            self._low, self._high = (np.full_like(self._values, edge) for edge in edges)
-            self._values[:] = self._low
-            self._bounds = self._values.reshape(-1), self._low.reshape(-1), self._high.reshape(-1)
+            self._bounds = [np.full(space.shape, edge, np.int64).ravel() for edge in edges]
+            self._own[:] = low
 
     def take(self, rows: Array, column: Array, phases: Array) -> Array:
-        """Envs that are not under way ignore their actions, so theirs may be anything."""
-        values = self._values
-        if column.dtype.kind in "bi" or column.dtype.kind == values.dtype.kind:
-            values[... if len(rows) == len(values) else rows] = column
+        """A record for each env. Those that are not under way ignore theirs, which may be anything."""
+        values, whole = self._own, len(rows) == len(self._own)
+        if whole and column.dtype == values.dtype and column.flags.c_contiguous:
+            values = column
+        elif column.dtype.kind in "bi" or column.dtype.kind == values.dtype.kind:
+            values[... if whole else rows] = column
         else:
             acting = phases[rows] == UNDER_WAY
             values[rows[acting]] = self._convert(rows[acting], column[acting])
-        if self._bounds and episodes.any_outside(*self._bounds):
-            outside = ((values < self._low) | (values > self._high)).reshape(len(values), -1).any(axis=1)
-            guilty = np.flatnonzero(outside & (phases == UNDER_WAY))
-            errors = {
-                row: MisfitError(f"the action is {values[row]}, which is not in {self._space}")
-                for row in guilty[:1].tolist()
-            }
-            values[outside] = self._low[outside]
-            if errors:
-                raise EnvsFailed(errors)
-        return self._records
+        if self._bounds and episodes.any_outside(values.ravel(), *self._bounds):
+            (low, high), flat = self._bounds, values[rows].reshape(len(rows), -1)
+            outside = ((flat < low) | (flat > high)).any(axis=1)
+            for row in rows[outside & (phases[rows] == UNDER_WAY)][:1].tolist():
+                error = MisfitError(f"the action is {values[row]}, which is not in {self._space}")
+                raise EnvsFailed({row: error})
+        return np.frombuffer(values, self._record)
 
     def _convert(self, rows: Array, column: Array) -> Any:
         try:

@@ -29,7 +29,7 @@ class SingleEnv(gymnasium.Env[Any, Any]):
             return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        envs, row, action = self._envs, self._row, np.asarray(action)
+        envs, row, action = self._envs, self._row, np.array(action)
         if action.shape != (shape := self.action_space.shape):
             raise MisfitError(f"the action has shape {action.shape}, but its space says {shape}")
         rewards, terminated, truncated = outcome = self._columns(float), self._columns(), self._columns()

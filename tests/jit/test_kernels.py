@@ -153,7 +153,7 @@ def test_a_scripts_env_is_cached_on_disk_but_never_stale(tmp_path):
         )
         with shmvec.Pool([env] * 2, num_workers=helpers.WORKERS) as pool:
             pool.reset()
-            print(pool.step([0, 0]).rewards[0], *(len(loop.stats.cache_hits) for loop in env._loops[:3]))
+            print(pool.step([0, 0]).rewards[0], *(len(loop.stats.cache_hits) for loop in env._loops[:2]))
     """
     environ = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -163,5 +163,5 @@ def test_a_scripts_env_is_cached_on_disk_but_never_stale(tmp_path):
         (tmp_path / "helpers.py").write_text(helpers)
         return run_script(script, tmp_path, env=environ).split()
 
-    assert run(1.5, workers=1) == ["1.5", "1", "1", "1"]  # The parent finds what its worker compiled.
-    assert run(2.5, workers=0) == ["2.5", "1", "0", "1"]
+    assert run(1.5, workers=1) == ["1.5", "1", "1"]  # The parent finds what its worker compiled.
+    assert run(2.5, workers=0) == ["2.5", "1", "0"]
