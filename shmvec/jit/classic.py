@@ -52,11 +52,13 @@ def _cartpole_step(state: Any, params: Any, action: int, rng: Any) -> Outcome:
     lever = pole_mass * half_length / mass
     sin, cos = sincos(state.theta)
     push = (10.0 / mass if action == 1 else -10.0 / mass) + lever * state.theta_dot**2 * sin
-    theta_acc = (gravity * sin - cos * push) / (4 / 3 * half_length - lever * cos**2)
+    # The loop waits on its longest chain of operations, so the division starts as early as it can.
+    scale = dt / (4 / 3 * half_length - lever * cos * cos)
+    torque = gravity * sin - cos * push
     state.x += dt * state.x_dot
-    state.x_dot += dt * (push - lever * theta_acc * cos)
+    state.x_dot = (state.x_dot + dt * push) - lever * cos * torque * scale
     state.theta += dt * state.theta_dot
-    state.theta_dot += dt * theta_acc
+    state.theta_dot += torque * scale
     fell = (abs(state.x) > _TRACK) | (abs(state.theta) > _TILT)
     return ((-1.0 if fell else 0.0) if params.sutton_barto_reward else 1.0), fell
 

@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 
 # Two floats that sum to pi/2. The first has 33 bits, so its multiples below 2^20 are exact.
 _HIGH, _LOW = float.fromhex("0x1.921fb544p+0"), float.fromhex("0x1.0b4611a626331p-34")
+# Adding this rounds a float to an integer, and leaves that in the low bits. AVX2 has no such conversion.
+_SHIFT = 1.5 * 2.0**52
 # Taylor coefficients, highest first. Within pi/4 of zero, the first term left out is below 5e-17.
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7, 0, -1))
 _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(8, 1, -1))
@@ -38,14 +40,13 @@ def _polynomial(c: tuple[float, ...], x: float) -> Any:
 
 @numba.njit(forceinline=True)
 def sincos(x: float) -> tuple[float, float]:
-    """`(sin(x), cos(x))`, each within 3e-16 for |x| < 1e6. Beyond that the error is about 1e-16 * |x|."""
-    quarters = np.rint(x * (2 / math.pi))
+    """`(sin(x), cos(x))`, each within 3e-16 for |x| < 1e6. The error is about 1e-16 * |x| up to 1e15."""
+    shifted = _fused(x, 2 / math.pi, _SHIFT)
+    quarters, quadrant = shifted - _SHIFT, np.float64(shifted).view(np.int64)
     rest = _fused(quarters, -_LOW, _fused(quarters, -_HIGH, x))
     square = rest * rest
     sine = _fused(rest * square, _polynomial(_SINE, square), rest)
     cosine = _fused(square * square, _polynomial(_COSINE, square), _fused(-0.5, square, 1.0))
-    # Kept as a float: AVX2 cannot convert doubles to 64-bit integers.
-    quadrant = _fused(-4.0, np.floor(0.25 * quarters), quarters)
-    if abs(quadrant - 2.0) == 1.0:
+    if quadrant & 1:
         sine, cosine = cosine, -sine
-    return (-sine, -cosine) if quadrant >= 2.0 else (sine, cosine)
+    return (-sine, -cosine) if quadrant & 2 else (sine, cosine)
