@@ -59,6 +59,10 @@ def private_cluster():
     seen["private"] = look_around()
     seen["lacking"] = error_of(cluster.launch, "the giant", 1, Options(), {"moon": 1})
     seen["hung"] = error_of(actor.run, pack_call(lambda _: 10**10**10))  # It never lets go of the GIL.
+    mortal = cluster.launch("the mortal", 1, Options(step_timeout=60), {})
+    unpack_reply(mortal.start(pack_call(lambda beat: None)))
+    seen["crashed"] = error_of(mortal.run, pack_call(lambda _: os._exit(1)))
+    mortal.close()
     started = [process.pid for process in psutil.Process().children(recursive=True)]
     actor.close()
     cluster.close()
@@ -133,7 +137,9 @@ def two_nodes():
         options = {"worker_resources": {"GPU": 1}, "start_timeout": 0.1}
         seen["no room"] = error_of(lambda: make_set("ray", switch, **options))
 
-        ray.shutdown()
+        with contextlib.closing(Cluster()) as orphan:
+            ray.shutdown()
+            seen["shut down"] = error_of(orphan.share, 1), ray.is_initialized()
         with contextlib.closing(Cluster()):  # It finds the cluster as it would after `ray start`.
             seen["joined"] = _node(None)
 

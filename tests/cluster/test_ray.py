@@ -44,9 +44,18 @@ def test_resources_that_are_not_there_give_an_error(seen):
     assert kind == "EnvTimeoutError" and "start_timeout=0.1 s. It needs {'CPU': 1, 'GPU': 1}" in message
 
 
-def test_a_hung_actor_is_ended(seen):
+def test_a_hung_actor_times_out_with_its_stack(seen):
     kind, _, message, _ = seen["hung"]
-    assert kind == "WorkerDiedError" and "step_timeout=1 s" in message
+    assert kind == "EnvTimeoutError" and "step_timeout=1 s" in message and "in <lambda>" in message
+
+
+def test_a_crash_is_not_taken_for_a_hang(seen):
+    assert seen["crashed"][0] == "WorkerDiedError"
+
+
+def test_ray_is_not_started_again_after_the_user_has_shut_it_down(seen):
+    error, connected = seen["shut down"]
+    assert error[0] == "UsageError" and not connected
 
 
 def test_the_worker_of_a_killed_node_is_replaced_and_gets_the_current_weights(seen):
