@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Hashable, Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -70,13 +71,12 @@ class DatasetWriter:
                 raise TypeError(f"write takes Fragments, not a {type(fragment).__name__}")
             for tree, columns in zip(self._trees, (fragment.obs, fragment.actions), strict=True):
                 episodes.check_columns(tree, columns, len(fragment))
-            source = fragment.worker_index, fragment.vector_index, fragment.agent_id
-            for piece in fragment.split():
-                pieces = unfinished.pop(source, [])
+            for piece in _split(fragment):
+                pieces = unfinished.pop(source := _source(piece), [])
                 if pieces and not _continues(pieces[-1], piece):  # Its worker failed, say.
                     ended.append(pieces)
                     pieces = []
-                if piece.terminated[-1] or piece.truncated[-1]:
+                if _ends(piece):
                     ended.append([*pieces, piece])
                 else:
                     unfinished[source] = [*pieces, piece]
@@ -166,6 +166,30 @@ class DatasetWriter:
         totals = {"total_episodes": first + len(ended), "total_steps": self._metadata["total_steps"] + steps}
         files.write_metadata(self._data, self._metadata | totals)
         self._metadata |= totals
+
+
+def _split(fragment: Fragment) -> list[Fragment]:
+    pieces = list(fragment.split())
+    episodes_met: dict[int, list[Fragment]] = {}
+    for piece in pieces:
+        episodes_met.setdefault(piece.episode_ids.item(0), []).append(piece)
+    for number, met in episodes_met.items():
+        if any(b.t[0] <= a.t[-1] and not _ends(a) for a, b in pairwise(met)):
+            raise ValueError(
+                f"the fragment has overlapping steps of the unfinished episode {number}, as from several "
+                "agents, and does not tell whose they are; write fragments before Fragment.concat joins them"
+            )
+    return pieces
+
+
+def _source(piece: Fragment) -> Hashable:
+    """What the pieces of one episode have in common. `Fragment.concat` may have erased the indices."""
+    place = piece.worker_index, piece.vector_index
+    return place, piece.agent_id, piece.episode_ids.item(0) if -1 in place else None
+
+
+def _ends(piece: Fragment) -> bool:
+    return bool(piece.terminated[-1] or piece.truncated[-1])
 
 
 def _continues(before: Fragment, after: Fragment) -> bool:

@@ -79,6 +79,16 @@ def test_unfinished_episodes_are_written_as_truncated_and_a_later_writer_appends
         writer.write(fragments)
 
 
+def test_episodes_stay_whole_when_fragments_were_concatenated_first(tmp_path):
+    with alone(fragment_length=5, envs_per_worker=2) as workers, DatasetWriter(tmp_path, *SPACES) as writer:
+        for _ in range(12):
+            writer.write(Fragment.concat(workers.sample()))
+        unfinished = workers.sample()[0][:2]
+        with pytest.raises(ValueError, match="overlapping steps"):
+            writer.write(Fragment.concat([unfinished, dataclasses.replace(unfinished, agent_id="other")]))
+    assert collections.Counter(map(len, DatasetReader(tmp_path))) == {3: 20, 4: 15}
+
+
 def test_what_cannot_be_stored_is_refused_and_changes_nothing(tmp_path):
     (good,), (bad,) = record(tmp_path / "a", 1), record(tmp_path / "b", 1)
     bad.infos[0]["x"] = object()
