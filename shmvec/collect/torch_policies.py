@@ -40,7 +40,7 @@ def torch_policy(
         if chosen.ndim != 1 or chosen.dtype.kind not in "iu":
             raise ValueError(f"columns must be a slice or a list of integers, not {columns!r}")
         columns = chosen.tolist()
-    return _TorchPolicy(module, outputs, columns, deterministic)
+    return TorchPolicy(module, outputs, columns, deterministic)
 
 
 def as_policy(policy: Any) -> Callable[..., Any]:
@@ -48,7 +48,7 @@ def as_policy(policy: Any) -> Callable[..., Any]:
     return (lambda obs: _forward(policy, obs, batched=False)) if is_torch_module(policy) else policy
 
 
-class _TorchPolicy:
+class TorchPolicy:
     def __init__(self, module: Any, outputs: Outputs, columns: Any, deterministic: bool) -> None:
         self.module, self.outputs, self.columns, self.deterministic = module, outputs, columns, deterministic
 

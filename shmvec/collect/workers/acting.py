@@ -9,7 +9,9 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from shmvec.collect.fragment import map_leaves, object_array
+from shmvec.collect.torch_policies import TorchPolicy
 from shmvec.collect.weights import as_array, is_torch_module
+from shmvec.collect.workers.envs import take_rows
 from shmvec.errors import MisfitError
 from shmvec.layout.tree import Array, Leaf, Tree
 
@@ -19,6 +21,8 @@ def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> t
     if is_torch_module(policy):
         with sys.modules["torch"].no_grad():
             answer = policy(_as_tensors(obs, policy))
+    elif isinstance(policy, TorchPolicy):  # It takes one observation at a time.
+        answer = [policy(take_rows(obs, row)) for row in range(count)]
     else:
         answer = policy(obs)
     actions, extras = answer if _has_extras(answer, tree) else (answer, {})

@@ -8,16 +8,18 @@ from typing import Any
 
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.workers.backends import open_backend
+from shmvec.collect.workers.knobs import Knobs
 from shmvec.collect.workers.remote import Base, Harvest, Parcel, RemoteWorker, stop_all
 from shmvec.collect.workers.settings import Place, Settings, Spaces
 from shmvec.collect.workers.tally import Tally
-from shmvec.collect.workers.worker import alike
+from shmvec.collect.workers.worker import Worker, alike
 from shmvec.engine import faults
 from shmvec.engine.options import Options
 from shmvec.errors import UsageError
 from shmvec.ipc.codec import ParentCodec
 
 Resources = Mapping[str, float] | Callable[[int], Mapping[str, float]] | None
+Calls = dict[RemoteWorker, Future[Harvest]]
 
 
 class Crew:
@@ -33,7 +35,7 @@ class Crew:
         self._tally, self._resources = tally, resources
         self._base: Base | None = None
         self._parcels: dict[Hashable, Parcel] = {}
-        self._sampling: dict[RemoteWorker, Future[Harvest]] = {}
+        self._sampling: Calls = {}
 
     @property
     def started(self) -> bool:
@@ -48,7 +50,11 @@ class Crew:
         base, known = self._base or self._open(), len(self.everyone)
         try:
             for index in range(known + 1, known + count + 1):
-                pool = {"worker_environ": self._options.environ_of(index)}
+                pool = {
+                    "worker_environ": self._options.environ_of(index),
+                    "worker_threads": self._options.worker_threads,
+                    "start_timeout": self._options.start_timeout,
+                }
                 place = Place(index, len(self.members) + count, 0, validate and index == known + 1, pool)
                 self.everyone.append(RemoteWorker(base, place, self._resources_of(index)))
             added = self.everyone[known:]
@@ -74,16 +80,21 @@ class Crew:
         self._sampling = {worker: due for worker, due in self._sampling.items() if worker in workers}
         self.members = workers
 
-    def sync(self, weights: Mapping[Hashable, Any], version: int) -> None:
+    def sync(self, weights: Mapping[Hashable, Any], knobs: Mapping[Hashable, Knobs], version: int) -> None:
         """A worker that is in the middle of a sample takes the weights after it, and is not waited for."""
         assert self._base is not None
-        parcels = {key: Parcel(self._base.backend.share(value), version) for key, value in weights.items()}
+        share = self._base.backend.share
+        parcels = {key: Parcel(share(value), version, knobs[key]) for key, value in weights.items()}
         self._parcels |= parcels
         sent = {worker: worker._want(parcels) for worker in self.members}
         gather([future for worker, future in sent.items() if worker not in self._sampling])
 
-    def call(self, call: bytes) -> list["Future[Any]"]:
-        return [worker._submit(call) for worker in self.members]
+    def start_apply(self, function: Callable[..., Any], *args: Any) -> Calls:
+        if not self.members:  # The function then need not be picklable.
+            return {}
+        assert self._base is not None
+        call = self._base.pack(Worker.apply, function, *args)
+        return {worker: worker._submit(call) for worker in self.members}
 
     def sample(self, first_ready: bool) -> list[Fragment]:
         """An error or an interrupt loses nothing: what the others have sampled goes to the next call."""
@@ -137,6 +148,13 @@ class Crew:
                     f"policy {policy_id!r} has the spaces {found[policy_id]} in worker {worker.worker_index} "
                     f"but elsewhere {usual}; the envs of all workers must agree in shapes and dtypes"
                 )
+
+
+def finish_apply(calls: Calls) -> list[Any]:
+    """The results in order. If one worker raised, what the others sampled is still counted."""
+    results = [worker._absorb(call.result()) for worker, call in calls.items() if not call.exception()]
+    gather(list(calls.values()))
+    return results
 
 
 def gather(calls: list["Future[Any]"]) -> list[Any]:

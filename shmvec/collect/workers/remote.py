@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from shmvec.cluster.resident import pack_call, unpack_reply
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.workers.backends import Backend, Host
+from shmvec.collect.workers.knobs import Knobs, write_knobs
 from shmvec.collect.workers.settings import Place, Settings, Spaces
-from shmvec.collect.workers.streams import reseed_copy
+from shmvec.collect.workers.streams import reseed_built, reseed_copy
 from shmvec.collect.workers.tally import Statistics, Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine.faults import headline
@@ -33,10 +34,13 @@ class Parcel(NamedTuple):
 
     shared: Any
     version: int
+    knobs: Knobs
 
 
 class Harvest(NamedTuple):
-    fragments: list[Fragment]
+    """What a call returned, and what it sampled on the way."""
+
+    result: Any
     news: Tally
     steps: int
 
@@ -51,6 +55,10 @@ class Base:
     options: Options
     tally: Tally
     restarts: threading.Semaphore | None  #: Those that are left; None for no limit.
+
+    def pack(self, method: Callable[..., Any], *args: Any) -> bytes:
+        """A call of a worker's method that gives a `Harvest`. Any function of the user's may sample."""
+        return pack_call(_harvest, self.tally.statistics, method, *args)
 
 
 class RemoteWorker:
@@ -83,7 +91,7 @@ class RemoteWorker:
         return None if (host := self._host) is None else host.pid
 
     def sample(self) -> list[Fragment]:
-        return self._absorb(self._start_sample().result())
+        return self._absorb(self._start_sample().result())  # type: ignore[no-any-return]
 
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
         return self.apply(Worker.get_weights, self._base.settings.check_ids(policies, "policies"))  # type: ignore[no-any-return]
@@ -94,7 +102,7 @@ class RemoteWorker:
         for policy_id in self._base.settings.check_ids(weights, "weights"):
             before = self._wanted[policy_id]
             shared = self._base.backend.share(weights[policy_id])
-            parcel = Parcel(shared, before.version if version is None else version)
+            parcel = Parcel(shared, before.version if version is None else version, before.knobs)
             try:
                 self._want({policy_id: parcel}).result()
             except Exception:
@@ -103,19 +111,19 @@ class RemoteWorker:
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(worker, *args)`, in the worker's process."""
-        return self._submit(pack_call(Worker.apply, function, *args)).result()
+        return self._absorb(self._submit(self._base.pack(Worker.apply, function, *args)).result())
 
     def stop(self) -> None:
         """End its process. Take it out of its set first, with `reset`."""
         stop_all([self])
 
     def _start_sample(self) -> "Future[Harvest]":
-        return self._submit(pack_call(_harvest, self._base.tally.statistics))
+        return self._submit(self._base.pack(Worker.sample))
 
-    def _absorb(self, harvest: Harvest) -> list[Fragment]:
+    def _absorb(self, harvest: Harvest) -> Any:
         self._base.tally.merge(harvest.news)
         self._steps += harvest.steps
-        return harvest.fragments
+        return harvest.result
 
     def _want(self, parcels: Mapping[Hashable, Parcel]) -> "Future[None]":
         """Weights go out ahead of the next call, so a busy worker skips those that newer ones overtake."""
@@ -207,8 +215,12 @@ class RemoteWorker:
         host = self._host
         assert host is not None
         for policy_id, parcel in self._wanted.items():
-            if self._installed.get(policy_id) is not parcel:
-                unpack_reply(host.deliver(parcel.shared, pack_call(_install, policy_id, parcel.version)))
+            if (last := self._installed.get(policy_id)) is not parcel:
+                # Only what has changed, so that a number that the user set on this one worker stays.
+                known = {} if last is None else last.knobs
+                knobs = dict(item for item in parcel.knobs.items() if item not in known.items())
+                install = pack_call(_install, policy_id, parcel.version, knobs)
+                unpack_reply(host.deliver(parcel.shared, install))
                 self._installed[policy_id] = parcel
                 self._deliveries += 1
         return None if call is None else unpack_reply(host.run(call))
@@ -239,13 +251,16 @@ def stop_all(workers: list[RemoteWorker]) -> None:
 def _build(beat: Callable[[], None], packed_settings: bytes, place: Place) -> Worker:
     settings = WorkerCodec().loads(packed_settings)
     reseed_copy(settings.policies, settings.derive_seed("policies", place.index, place.generation))
-    return Worker(settings, place, Tally(), beat=beat)
+    worker = Worker(settings, place, Tally(), beat=beat)
+    reseed_built([*worker.policies.values()], settings.derive_seed("built", place.index, place.generation))
+    return worker
 
 
-def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int) -> None:
+def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int, knobs: Knobs) -> None:
     worker.set_weights({policy_id: weights}, version)
+    write_knobs(worker.policies[policy_id], knobs)
 
 
-def _harvest(worker: Worker, statistics: Statistics) -> Harvest:
+def _harvest(worker: Worker, statistics: Statistics, method: Callable[..., Any], *args: Any) -> Harvest:
     worker._tally.statistics, before = statistics, worker._steps
-    return Harvest(worker.sample(), worker._tally.take_news(), worker._steps - before)
+    return Harvest(method(worker, *args), worker._tally.take_news(), worker._steps - before)

@@ -68,6 +68,9 @@ class Settings:
                 f"env_creator is a {type(self.env_creator).__name__}, not a function that builds an env; "
                 'pass one such as `lambda context: gymnasium.make("CartPole-v1")`'
             )
+        _check_takes("env_creator", self.env_creator, "context")
+        _check_takes("validate_env", self.validate_env, "env")
+        _check_takes("policy_mapping_fn", self.policy_mapping_fn, "agent_id")
         for name in "seed", "env_processes":
             check_integer(name, getattr(self, name), 0)
         for name in "envs_per_worker", "fragment_length", "video_every":
@@ -87,6 +90,10 @@ class Settings:
                 raise TypeError(
                     f"policy {policy_id!r} is a {type(policy).__name__}, which cannot be called with a "
                     "batch of observations"
+                )
+            if is_builder(policy):
+                _check_takes(
+                    f"the builder of policy {policy_id!r}", policy, "observation_space", "action_space"
                 )
         self.check_ids(self.policies_to_train, "policies_to_train")
         self._check_callbacks()
@@ -135,6 +142,20 @@ class Settings:
 def check_choice(name: str, value: Any, *choices: Any) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def _check_takes(name: str, function: Any, *arguments: str) -> None:
+    """So that the error says what is wanted, and comes before any worker starts."""
+    if function is None:
+        return
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except ValueError:  # Some built-in functions do not tell.
+        return
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must take ({', '.join(arguments)}), but {function!r} does not: {error}"
+        ) from None
 
 
 def is_builder(policy: Any) -> bool:

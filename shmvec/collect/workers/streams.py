@@ -9,14 +9,24 @@ import cloudpickle
 import numpy as np
 
 from shmvec.collect.randomness import is_generator, reseed
+from shmvec.collect.workers.knobs import slots
 
 
 def reseed_copy(policy: Any, seed: int) -> None:
     """Restart the generators that came along with a policy, or all its copies would explore alike."""
     finder = _GeneratorFinder()
     finder.dump(policy)
+    _restart(finder.found, seed)
+
+
+def reseed_built(policy: Any, seed: int) -> None:
+    """The same for those that came about in this process, in a builder or in a module that it imported."""
+    _restart({id(slot.value): slot.value for slot in slots(policy) if is_generator(slot.value)}, seed)
+
+
+def _restart(generators: dict[int, Any], seed: int) -> None:
     seeds = random.Random(seed)
-    for generator in finder.found.values():
+    for generator in generators.values():
         reseed(generator, seeds.getrandbits(63))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,9 +89,18 @@ class Tally:
             state.setdefault(policy_id, {})[name] = dataclasses.asdict(stats)
         return state
 
-    def restore(self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]]) -> None:
+    def restore(
+        self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]], seen: Mapping[Hashable, Space[Any]]
+    ) -> None:
+        """`seen` has the observation space of each policy. A state that does not fit changes nothing."""
         from shmvec.jit.stats import RunningStats
 
+        for policy_id, leaves in state.items():
+            found = {name: np.shape(stats["mean"]) for name, stats in leaves.items()}
+            if found != (wanted := dict(_box_shapes(seen.get(policy_id), "obs"))):
+                raise ValueError(
+                    f"the filter of policy {policy_id!r} is for the shapes {found}, but it observes {wanted}"
+                )
         self.statistics = {
             (policy_id, name): RunningStats(
                 int(stats["count"]),
@@ -109,6 +118,14 @@ def filtered_space(space: Space[Any]) -> Space[Any]:
     if isinstance(space, spaces.Tuple):
         return spaces.Tuple([filtered_space(part) for part in space.spaces])
     return spaces.Box(-CLIP, CLIP, space.shape, _dtype(space)) if isinstance(space, spaces.Box) else space
+
+
+def _box_shapes(space: Space[Any] | None, name: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    if isinstance(space, spaces.Box):
+        yield name, space.shape
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _box_shapes(part, f"{name}[{key!r}]")
 
 
 def _dtype(space: spaces.Box) -> Any:

@@ -72,7 +72,7 @@ class Worker:
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
         """A copy of the weights of these policies, by default of all, by policy id."""
         ids = self._settings.check_ids(policies, "policies")
-        return {policy_id: policy_weights.get_weights(self.policies[policy_id]) for policy_id in ids}
+        return {policy_id: _copy_weights(self.policies[policy_id]) for policy_id in ids}
 
     def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
         """Write `{policy_id: weights}` into the policies. Their version changes only if one is given."""
@@ -168,6 +168,12 @@ class Worker:
             lanes.append(Lane(agent, policy_id, tree, envs.count))
         seeds = [(base + number) % 2**31 for number in numbers]
         return Run(settings, envs, seeds, lanes, self._tally, self._callbacks)
+
+
+def _copy_weights(policy: Any) -> Any:
+    weights = policy_weights.get_weights(policy)
+    # A policy's own method mostly returns the live arrays, as `state_dict` does.
+    return copy.deepcopy(weights) if policy_weights.manages_own_weights(policy) else weights
 
 
 def alike(one: Iterable[Any], other: Iterable[Any]) -> bool:

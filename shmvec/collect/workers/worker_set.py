@@ -9,15 +9,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
-from shmvec.cluster.resident import pack_call
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.workers.crew import Crew, Resources, gather
+from shmvec.collect.workers.crew import Crew, Resources, finish_apply
 from shmvec.collect.workers.experience import SAMPLER, Inputs, Outputs
+from shmvec.collect.workers.knobs import KnobWatch
 from shmvec.collect.workers.remote import RemoteWorker
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces, check_choice
 from shmvec.collect.workers.tally import EpisodeRecord, Tally
 from shmvec.collect.workers.worker import Worker
-from shmvec.engine.engine import exclusive
+from shmvec.engine.gate import exclusive
 from shmvec.engine.options import Options, check_integer
 
 _NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps"
@@ -109,6 +109,7 @@ class WorkerSet:
             )
             cleanup.callback(self._local.stop)
             self._crew.spaces = self._crew.spaces or self._local._spaces
+            self._knobs = {key: KnobWatch(policy) for key, policy in self._local.policies.items()}
             self._open_experience(output, output_infos)
             self._send_weights(list(policies))
         except BaseException:
@@ -157,7 +158,8 @@ class WorkerSet:
     def _send_weights(self, ids: list[Hashable]) -> None:
         self._local.weights_versions.update(dict.fromkeys(ids, self._version))
         if self._crew.started:
-            self._crew.sync(self._local.get_weights(ids), self._version)
+            knobs = {key: self._knobs[key].read(self._local.policies[key]) for key in ids}
+            self._crew.sync(self._local.get_weights(ids), knobs, self._version)
 
     @exclusive
     def add_workers(self, count: int) -> list[RemoteWorker]:
@@ -175,8 +177,8 @@ class WorkerSet:
     @exclusive
     def foreach_worker(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """`function(worker, *args)` on the local worker and on each remote one, side by side."""
-        calls = self._crew.call(pack_call(Worker.apply, function, *args)) if self._crew.members else []
-        return [self._local.apply(function, *args), *gather(calls)]
+        calls = self._crew.start_apply(function, *args)
+        return [self._local.apply(function, *args), *finish_apply(calls)]
 
     def foreach_worker_with_index(self, function: Callable[[Worker, int], Any]) -> list[Any]:
         """`function(worker, worker.worker_index)`."""
@@ -211,7 +213,9 @@ class WorkerSet:
     def set_filters(self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]]) -> None:
         """Go on from what `get_filters` gave."""
         self._settings.check_ids(state, "state")
-        self._tally.restore(state)
+        if state and self._settings.observation_filter is None:
+            raise ValueError('this set has no filter to restore; make it with observation_filter="mean_std"')
+        self._tally.restore(state, {key: pair[0] for key, pair in self._local._spaces.items()})
 
     @property
     def worker_pids(self) -> list[int]:

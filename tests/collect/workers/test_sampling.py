@@ -12,7 +12,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shmvec import Fragment, UsageError, WorkerSet
+from shmvec import Fragment, UsageError, WorkerSet, torch_policy
 from tests.collect.workers.parts import (
     Constant,
     Nested,
@@ -146,6 +146,45 @@ def test_a_torch_module_gets_tensors_and_the_trainers_generators_are_left_alone(
     assert_same_fragments(one, other)
     own = torch.rand(1, generator=torch.Generator().manual_seed(1)).item()
     assert draws == (random.Random(1).random(), np.random.RandomState(1).rand(), own)
+
+
+def test_torch_policy_acts_on_each_row():
+    net = torch.nn.Linear(4, 2, bias=False)
+    net.weight.data = torch.tensor([[0, 0, 0, 0], [0, 0, 1.0, 0]])
+    with alone(cartpole, torch_policy(net, "logits", deterministic=True), envs_per_worker=3) as workers:
+        batch = Fragment.concat(workers.sample())
+    assert batch.actions.tolist() == lean(batch.obs).tolist()
+
+
+def test_weights_are_a_copy_even_if_the_policy_hands_out_its_own():
+    class Managed(Constant):
+        def get_weights(self):
+            return self.value
+
+        def set_weights(self, weights):
+            self.value[:] = weights
+
+    with alone(policies=Managed) as workers:
+        local = workers.local_worker()
+        saved = local.get_weights()
+        local.get_policy().value += 1
+        local.set_weights(saved)
+        assert local.get_policy().value == [0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "leaf", "size", "message"),
+    [
+        (None, "obs", 4, "has no filter"),
+        ("mean_std", "obs", 3, "shapes"),
+        ("mean_std", "obs[0]", 4, "shapes"),
+    ],
+)
+def test_a_filter_that_does_not_fit_is_refused(kind, leaf, size, message):
+    with alone(observation_filter=kind) as workers:
+        with pytest.raises(ValueError, match=message):
+            workers.set_filters({"default": {leaf: {"count": 2, "mean": [0] * size, "squares": [1] * size}}})
+        assert workers.get_filters() == {}
 
 
 def test_the_filter_can_be_saved_and_applied():
@@ -287,6 +326,9 @@ def test_a_wrong_answer_names_the_policy(policy, message):
     [
         ({"env_creator": Counter()}, "lambda context: gymnasium.make"),
         ({"env_creator": None}, "env_creator may be None only"),
+        ({"env_creator": lambda: Counter()}, r"env_creator must take \(context\)"),
+        ({"policy_mapping_fn": lambda agent_id, episode: 0}, r"must take \(agent_id\)"),
+        ({"policies": type("Bare", (), {})}, r"must take \(observation_space, action_space\)"),
         ({"policies": {}}, "policies is empty"),
         ({"policies": 3}, "policy 'default' is a int"),
         ({"backend": "mpi"}, "backend must be 'local' or 'ray'"),

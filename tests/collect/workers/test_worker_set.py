@@ -1,5 +1,6 @@
 """Sets with remote workers on the local backend."""
 
+import enum
 import gc
 import os
 import signal
@@ -114,12 +115,67 @@ def test_copies_of_a_policy_with_its_own_generator_explore_differently():
     assert one.weights_version == 1
 
 
+class Mode(enum.Enum):
+    COLD, HOT = 0.0, 1.0
+
+
+class Plain:
+    scale = 1.0
+
+
+class Tuned(Plain):
+    scale = 2.0
+
+    def __init__(self, observation_space, action_space):
+        self.bias, self.rate, self.greedy, self.pid = np.random.randn(), 0.5, False, os.getpid()
+        self.generator, self.mode = np.random.default_rng(0), Mode.COLD
+
+    def __call__(self, obs):
+        return self.generator.integers(1000, size=len(obs))
+
+
+def test_plain_values_follow_the_local_policy_and_built_generators_differ():
+    def read(name):
+        return workers.foreach_policy(lambda policy, _: getattr(policy, name))
+
+    with WorkerSet(counter, Tuned, num_workers=2, max_restarts=1) as workers:
+        one, two = workers.sample()
+        assert (one.actions != two.actions).mean() > 0.9
+        local = workers.local_worker().get_policy()
+        assert read("bias") == [local.bias] * 3
+        workers.remote_workers()[0].apply(lambda worker: setattr(worker.get_policy(), "rate", 0.1))
+        local.bias, local.greedy = np.float64(3), True
+        workers.sync_weights()
+        os.kill(workers.worker_pids[1], signal.SIGKILL)
+        assert (read("bias"), read("greedy"), read("rate")) == ([3] * 3, [True] * 3, [0.5, 0.1, 0.5])
+        assert read("pid") == [os.getpid(), *workers.worker_pids]
+        local.greedy, local.rate, local.mode = False, None, Mode.HOT
+        workers.sync_weights()
+        assert (read("greedy"), read("rate")) == ([False] * 3, [None] * 3)
+        classes = workers.foreach_policy(lambda policy, _: (Plain.scale, policy.scale, policy.mode))
+        assert classes == [(1, 2, Mode.HOT)] * 3
+
+
+def test_a_number_in_a_closure_is_synced():
+    action = 1
+    with WorkerSet(counter, lambda obs: [action] * len(obs), num_workers=1, fragment_length=1) as workers:
+        action = 2
+        workers.sync_weights()
+        assert workers.sample()[0].actions.tolist() == [2]
+
+
 def test_filters_are_merged_across_workers():
     with WorkerSet(
         counter, Constant, num_workers=2, observation_filter="mean_std", fragment_length=4
     ) as workers:
         first, second = workers.sample(), workers.sample()
         stats = workers.get_filters()["default"]["obs"]
+        # What a function samples counts too, and it sees the merged filter.
+        workers.finished_episodes()
+        workers.foreach_worker(lambda worker: worker.worker_index and len(worker.sample()))
+        assert workers.get_filters()["default"]["obs"]["count"] == 26
+        assert (len(workers.finished_episodes()), workers.stats()["steps"]) == (4, 24)
+        assert len({*workers.foreach_worker(lambda worker: tuple(worker.filter_obs(np.ones(4))))}) == 1
     assert stats["count"] == 18
     assert stats["mean"][[0, 2]] == pytest.approx([15, 1])
     assert stats["squares"][0] == pytest.approx(18 * 25)
