@@ -43,7 +43,7 @@ class RolloutCollector(EnvOwner):
         self.horizon = check_integer("horizon", horizon, 1, MOST_SLOTS - 1)
         self.groups = check_integer("groups", groups, 1)
         self.normalizer, self._context = normalizer, context
-        self._engine = engine = Engine(env_fns, options)
+        self._engine = engine = Engine(env_fns, options, lend=False)
         self._gate, self._shelf = engine.gate, Shelf(engine, self.horizon)
         self._state: Start | Draft | None = None  # Changes by single stores, so no interrupt tears it.
         self.num_envs = engine.num_envs

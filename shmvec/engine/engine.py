@@ -16,7 +16,7 @@ from shmvec.engine.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
 from shmvec.engine.link import Job, Request
 from shmvec.engine.options import Options
 from shmvec.engine.results import ALL, SCRATCH, InfoStyle, Outbox, Result, Tables, merged_infos
-from shmvec.engine.selection import Seeds, Selection, Selector, check_env_ids
+from shmvec.engine.selection import Seeds, Selection, Selector
 from shmvec.engine.session import Session
 from shmvec.engine.supervisor import CLOSE_SECONDS, Supervision, Supervisor
 from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
@@ -45,11 +45,13 @@ class Engine:
         equal_spaces: Sequence[str] = ("observation_space", "action_space"),
         track_narrow: bool = False,
         most_workers: int | None = None,
+        lend: bool = True,
     ) -> None:
         """Start workers for `env_fns`, or take over those of a supervisor.
 
         The spaces of all envs must lie alike in memory, and those named in `equal_spaces` be equal.
-        With `track_narrow`, `tables.narrow` tells which rewards were float32.
+        With `track_narrow`, `tables.narrow` tells which rewards were float32. An owner that steps into
+        rings of its own sets `lend` false, and saves the memory of the slots that would be lent.
         """
         self.autoreset_mode = getattr(autoreset_mode, "value", autoreset_mode)
         if self.autoreset_mode not in AUTORESET_MODES:
@@ -70,18 +72,20 @@ class Engine:
         self._unclaimed: Sequence[Job] | None = ()  # None: whatever is in flight.
         try:
             with explain_shortage():
-                self._lay_out(equal_spaces, read_infos, track_narrow)
+                self._lay_out(equal_spaces, read_infos, track_narrow, lend)
         except BaseException:
             self.close()
             raise
 
-    def _lay_out(self, equal_spaces: Sequence[str], read_infos: InfoStyle, track_narrow: bool) -> None:
+    def _lay_out(
+        self, equal_spaces: Sequence[str], read_infos: InfoStyle, track_narrow: bool, lend: bool
+    ) -> None:
         self.obs_tree = _common_tree(self.specs, "observation", "observation_space" in equal_spaces)
         self.action_tree = _common_tree(self.specs, "action", "action_space" in equal_spaces)
         self._board = Board(self.obs_tree, self.action_tree, self.num_envs)
         self._write_usual = self._board.actions.write_usual
         tables = Tables(self._board, self.client.schemas, self.autoreset_mode)
-        self.outbox = Outbox(self.obs_tree, self.num_envs, tables, read_infos)
+        self.outbox = Outbox(self.obs_tree, self.num_envs, tables, read_infos, lend)
         self.client.connect()
         setup = self.obs_tree.shape, self.action_tree.shape, self.num_envs, self.autoreset_mode, track_narrow
         self.broadcast(Session.configure, *setup, descriptors=[self._board.arena.descriptor], key="board")
@@ -155,9 +159,7 @@ class Engine:
 
     def select(self, env_ids: Any, pieces: int = 1) -> Selection | None:
         """Check `env_ids`. None stands for all envs in order."""
-        return (
-            None if env_ids is None else self.selector.select(check_env_ids(env_ids, self.num_envs), pieces)
-        )
+        return None if env_ids is None else self.selector.select(env_ids, pieces)
 
     @exclusive
     def apply(

@@ -100,11 +100,8 @@ class FirstReady:
         return batch
 
     def _select(self, env_ids: Any) -> Selection:
-        selection = self._engine.select(
-            range(self._engine.num_envs) if env_ids is None else env_ids, self._pieces
-        )
-        assert selection is not None
-        return selection
+        selector = self._engine.selector
+        return selector.select(selector.everything.env_ids if env_ids is None else env_ids, self._pieces)
 
     def _absorb(self, jobs: list[Job]) -> None:
         self._engine.absorb(jobs)

@@ -111,4 +111,4 @@ class Pool(EnvOwner):
         return np.flatnonzero(self._ready.busy())
 
     def _batch(self, result: Result, selection: Selection | None) -> Batch:
-        return Batch(*result, np.arange(self.num_envs) if selection is None else selection.env_ids)
+        return Batch(*result, np.arange(self.num_envs) if selection is None else selection.env_ids.copy())

@@ -81,7 +81,7 @@ def merged_infos(tables: Tables, rows: Rows, terminated: Array, truncated: Array
 class Outbox:
     """The engine's own ring, and the reading of results from it."""
 
-    def __init__(self, tree: Tree, num_envs: int, tables: Tables, read_infos: InfoStyle) -> None:
+    def __init__(self, tree: Tree, num_envs: int, tables: Tables, read_infos: InfoStyle, lend: bool) -> None:
         self.tables = tables
         self._tree, self._read_infos = tree, read_infos
         large = [
@@ -89,7 +89,7 @@ class Outbox:
             for index, leaf in enumerate(tree.leaves)
             if leaf.dtype is not None and num_envs * leaf.dtype.itemsize * np.prod(leaf.shape) >= _LEASE_BYTES
         ]
-        self.ring = Ring(tree, num_envs, 1 + (_LEASED_SLOTS if large else 0))
+        self.ring = Ring(tree, num_envs, 1 + (_LEASED_SLOTS if large and lend else 0))
         self._slots = [self.ring.slot(index) for index in range(self.ring.depth)]
         self.leases = {slot: Lease() for slot in range(1, self.ring.depth)}
         #: The current value, for each env, of each leaf that has no fixed size.

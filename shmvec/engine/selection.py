@@ -13,6 +13,9 @@ from shmvec.engine.session import Session
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Array
 
+_INT64 = np.dtype(np.int64)
+_KNOWN_IDS = 1 << 16  # Bounds the cache of selections to a few megabytes.
+
 
 class Share(NamedTuple):
     """The envs of one job."""
@@ -28,7 +31,7 @@ class Selection(NamedTuple):
     shares: list[Share]
 
 
-def check_env_ids(env_ids: Any, num_envs: int) -> Array:
+def _checked(env_ids: Any, num_envs: int) -> Array:
     ids = np.array(env_ids, ndmin=1)
     if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
         raise UsageError(
@@ -48,11 +51,23 @@ class Selector:
     def __init__(self, splits: Sequence[range]) -> None:
         self._splits = splits
         self._owner = np.repeat(np.arange(len(splits)), [len(envs) for envs in splits])
+        self._known: dict[tuple[bytes, int], Selection] = {}
         self.everything = self.select(np.arange(len(self._owner)))
 
-    def select(self, env_ids: Array, pieces: int = 1) -> Selection:
-        """Sort checked ids into shares. None holds more than one in `pieces` of its worker's envs."""
-        return Selection(env_ids, list(self._shares(env_ids, pieces)))
+    def select(self, env_ids: Any, pieces: int = 1) -> Selection:
+        """Check ids and sort them into shares. None holds more than one in `pieces` of its worker's envs.
+
+        The same groups of envs come round again and again, so the result is shared: change nothing in it.
+        """
+        plain = type(env_ids) is np.ndarray and env_ids.dtype is _INT64 and env_ids.ndim == 1
+        if plain and (known := self._known.get((env_ids.tobytes(), pieces))):
+            return known
+        ids = _checked(env_ids, len(self._owner))
+        selection = Selection(ids, list(self._shares(ids, pieces)))
+        if len(self._known) * (len(self._owner) + 64) > _KNOWN_IDS:
+            self._known.clear()
+        self._known[ids.tobytes(), pieces] = selection
+        return selection
 
     def _shares(self, env_ids: Array, pieces: int) -> Iterator[Share]:
         order = env_ids.argsort()

@@ -19,6 +19,7 @@ from shmvec.layout.schema import Form
 from shmvec.layout.tree import Shape, Tree
 
 _KINDS = {p.STEP: "step", p.RESET: "reset", p.CALL: "a call"}
+_PLANNED_ROWS = 1 << 17  # There is no end of subsets, and their plans must not fill the memory.
 
 
 class Session:
@@ -38,7 +39,7 @@ class Session:
         self._all_rows = range(len(envs))
         self._rings: dict[int, Ring] = {}
         self._frames: dict[tuple[int, int], Frame] = {}
-        self._plans: dict[int, tuple[Frame, Callable[[Any], list[Any]]]] = {}
+        self._plans: dict[Any, tuple[Sequence[int], Frame, Callable[[Any], list[Any]]]] = {}
         self._odd: list[dict[int, Any]] = []
         self._sleep = _SleepMeter()
 
@@ -50,14 +51,15 @@ class Session:
         order = words[entry]
         start = perf_counter_ns()
         try:
-            if order in self._plans:
-                frame, read_actions = self._plans[order]
-                self.block.step(self._all_rows, read_actions(None), frame)
-                words[p.STEPS] += len(self._all_rows)
+            key = (order, (self._tickets == words[entry + 1]).tobytes()) if order & p.SOME else order
+            if key in self._plans:
+                rows, frame, read_actions = self._plans[key]
+                self.block.step(rows, read_actions(None), frame)
+                words[p.STEPS] += len(rows)
             elif order & p.CALL:
                 self._answer(seq)
             else:
-                self._fill(seq, order, words[entry + 1])
+                self._fill(seq, order, words[entry + 1], key)
             if any(self._odd) and not order & p.CALL:
                 self._send_odd(seq)
         except ChannelClosed:
@@ -79,8 +81,8 @@ class Session:
         words[p.FINISHED] = seq
         return order
 
-    def _fill(self, seq: int, order: int, ticket: int) -> None:
-        """Any step or reset. For a plain step of all envs, it leaves a plan that skips this next time."""
+    def _fill(self, seq: int, order: int, ticket: int, key: Any) -> None:
+        """Any step or reset. For a plain step, it leaves a plan under `key` that skips this next time."""
         ring, slot, action_format = p.parse_destination(order)
         frame = self._frames.get((ring, slot))
         if frame is None:
@@ -89,14 +91,16 @@ class Session:
         rows: Sequence[int] = self._all_rows
         envs: Any = self._mine
         if order & p.SOME:
-            chosen = (self._board.job[envs] == ticket).nonzero()[0]
+            chosen = (self._tickets == ticket).nonzero()[0]
             rows, envs = chosen.tolist(), chosen + self.envs.start
         if order & p.RESET:
             self._reset(rows, frame, *(request or ([None] * len(rows), [None] * len(rows), None)))
             return
         read_actions = self._board.actions.reader(action_format, envs)
-        if not order & (p.SOME | p.REQUEST):
-            self._plans[order] = frame, read_actions
+        if not order & p.REQUEST:
+            if order & p.SOME and len(self._plans) * (len(self.envs) + 16) > _PLANNED_ROWS:
+                self._plans.clear()
+            self._plans[key] = rows, frame, read_actions
         self.block.step(rows, read_actions(request), frame)
         self._words[p.STEPS] += len(rows)
 
@@ -183,6 +187,7 @@ class Session:
         info, final_info, final_obs = (
             RecordWriter(*board.table(name, self._mine), self._announce) for name in TABLES
         )
+        self._tickets = board.job[self._mine]
         narrow = board.narrow[self._mine] if track_narrow else None
         running = self._words[p.RUNNING : p.RUNNING + 1]
         self.sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)

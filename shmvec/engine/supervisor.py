@@ -225,4 +225,5 @@ def _stop(workers: list[Any], timeout: float) -> list[Exception]:
             worker.child.kill_tree()
         for worker in processes:
             worker.child.destroy()
+            worker.words = None
     return errors

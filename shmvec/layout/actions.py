@@ -79,13 +79,19 @@ class ActionTable:
 
         An env may keep or change its action: rows are copied, as taking a scalar from a column is.
         """
-        views = [None if view is None else view[rows] for view in self._views_of(format_id)]
-        if all(view is not None and view.ndim == 1 for view in views):
-            return lambda _: views
-        if all(view is not None for view in views):
-            return lambda _: [view.copy() for view in views]  # type: ignore[union-attr]
-        nones = [None] * len(self._arena["action", 0][rows])
-        return lambda odd: [(odd or {}).get(i, nones) if v is None else v.copy() for i, v in enumerate(views)]
+        views = self._views_of(format_id)
+        if any(view is None for view in views):
+            nones = [None] * len(self._arena["action", 0][rows])
+            return lambda odd: [
+                (odd or {}).get(index, nones) if view is None else view[rows].copy()
+                for index, view in enumerate(views)
+            ]
+        if not isinstance(rows, slice):
+            return lambda _: [view[rows] for view in views]
+        mine = [view[rows] for view in views]
+        if all(view.ndim == 1 for view in mine):
+            return lambda _: mine
+        return lambda _: [view.copy() for view in mine]
 
     def _format_of(self, codes: tuple[int, ...]) -> int:
         if codes not in self._formats:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import shmvec
+from tests.conftest import descriptors
 from tests.support import Counter, counters, eventually, is_running, run_script, start_script
 
 FAMILY = """
@@ -223,3 +224,12 @@ def test_a_simulator_in_its_own_session_does_not_survive_a_crash():
         pool.reset()
         pool.step([0])
     assert all_gone(pids)
+
+
+def test_a_closed_pool_holds_no_descriptor():
+    before = descriptors()
+    with shmvec.Pool(counters(2)) as pool:
+        pool.reset()
+        pool.step([0, 0])
+        pool.step([0, 0])
+    assert descriptors().items() <= before.items()

@@ -158,3 +158,11 @@ def test_polling_sees_only_timeouts_and_results(workers):
             with contextlib.suppress(shmvec.EnvTimeoutError):
                 batch = pool.recv(timeout=0)
         assert pool.get_attr("t") == [200, 200]
+
+
+def test_env_ids_may_be_changed_after_use():
+    with shmvec.Pool(counters(3), num_workers=0) as pool:
+        pool.reset()
+        env_ids = np.array([0, 2])
+        pool.step([1, 1], env_ids).env_ids[:] = env_ids[:] = 1
+        assert pool.step([2, 3], np.array([0, 2])).obs.tolist() == [[0, 0, 2, 2], [2, 0, 2, 3]]
