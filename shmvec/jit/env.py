@@ -25,7 +25,7 @@ from shmvec.jit.streams import STREAM
 _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 #: A worker pays once its share of a step takes this long. Below that, handing the rows from one
 #: core's cache to another's costs what the second core saves.
-_WORKER_SECONDS = 500e-6
+_WORKER_SECONDS = 75e-6
 _PROBE_ENVS, _PROBE_STEPS = 1024, 6
 
 

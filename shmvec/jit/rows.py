@@ -23,6 +23,7 @@ class EnvRows:
 
     def __init__(self, env: "CompiledEnv", count: int) -> None:
         self.env, self._loops = env, env._loops
+        self._reset, self._step, self._observe = (loop and _entry(loop) for loop in self._loops[:3])
         self.states, self.params = env._state.repeat(count), env._params.repeat(count)
         self.phases = np.full(count, NEVER_RESET, np.uint8)
         self.running = np.zeros(1, np.int64)  #: The row in progress.
@@ -34,7 +35,7 @@ class EnvRows:
         self._one_run, self._runs = np.array([[0, count]], np.uint64), np.zeros((count, 2), np.uint64)
         # Each run yields one more than it has idle envs.
         self._acting, self._due = np.zeros((2 * count, 2), np.uint64), np.zeros(count, np.int64)
-        if self._loops.observe is None:
+        if self._observe is None:
             self._as_obs = self.states.view(self.states.dtype[0].base).reshape(
                 count, *env.observation_space.shape
             )
@@ -71,7 +72,7 @@ class EnvRows:
         rewards, terminated, truncated = outcome
         taken = self._actions.take(rows, actions, phases)
         acting, due = episodes.set_aside(runs, phases, elapsed, rewards, terminated, self._acting, self._due)
-        self._run(self._loops.step, self._acting[:acting], taken, self._streams, rewards, terminated)
+        self._run(self._step, self._acting[:acting], taken, self._streams, rewards, terminated)
         if due:
             rows = self._due[:due]
             self._draw_starts(rows, [options.get(row) for row in rows.tolist()] if options else ())
@@ -79,8 +80,8 @@ class EnvRows:
 
     def observe(self, rows: Array, obs: Array) -> None:
         """Write into these rows of `obs`, which is contiguous."""
-        if self._loops.observe is not None:
-            self._run(self._loops.observe, self._runs_of(rows), np.frombuffer(obs, self._loops.obs))
+        if self._observe is not None:
+            self._run(self._observe, self._runs_of(rows), np.frombuffer(obs, self._loops.obs))
         elif len(rows) == len(self.all):
             obs[...] = self._as_obs
         else:
@@ -103,12 +104,12 @@ class EnvRows:
 
     def _draw_starts(self, rows: Array, options: Sequence[Any]) -> None:
         if not options or all(given is None for given in options):
-            return self._run(self._loops.reset, rows, self._streams)
+            return self._run(self._reset, rows, self._streams)
         usual = self.params[rows]
         try:
             listed = rows.tolist()
             for_each_env(self._apply_options, listed, list(zip(listed, options, strict=True)))
-            self._run(self._loops.reset, rows, self._streams)
+            self._run(self._reset, rows, self._streams)
         finally:
             for name in self.env.reset_options:
                 self.params[name][rows] = usual[name]
@@ -126,6 +127,11 @@ class EnvRows:
             loop(rows, self.running, self.states, self.params, *columns)
         except Exception as error:
             raise EnvsFailed({self.running.item(): error}) from None
+
+
+def _entry(loop: Any) -> Any:
+    """The loop's one compiled form. Calling that skips numba's look-up by type, which is slow for records."""
+    return loop.get_overload(*loop.signatures)
 
 
 class _Actions:
