@@ -10,7 +10,7 @@ from shmvec.ipc.channel import Channel, ChannelClosed
 from shmvec.ipc.semaphore import Semaphore, spin_until
 
 _IDLE_SECONDS = 0.25  # How soon a sleeping worker notices a lost token, or a client that has gone.
-_LATE_NS, _AGAIN_NS, _CROWDED_NS = 1_000_000, 20_000_000, 250_000_000
+_LATE_NS, _AGAIN_NS, _CROWDED_NS = 300_000, 20_000_000, 250_000_000
 
 
 class Waiter:
@@ -43,20 +43,17 @@ class Waiter:
 
     def _sleep(self, seq: int) -> None:
         words = self._words
-        if words[ISSUED] >= seq and self._go.take():
-            taken = True
-        else:
+        if not (words[ISSUED] >= seq and self._go.take()):
             with contextlib.nullcontext() if self._home is None else linux.held_to(self._home):
                 taken = self._take(seq)
-        while not taken:
-            self._channel.peek()  # Raises if the client has gone.
-            if words[DISMISSED]:
-                raise ChannelClosed
-            taken = self._take(seq)
-        if not self._crowded_until:
-            if not words[QUEUE + 2 * (seq % DEPTH)] & BELL:
-                sched_yield()  # Being woken may have taken the core from a client with others yet to wake.
-        elif perf_counter_ns() > self._crowded_until:
+                if not (self._crowded_until or words[QUEUE + 2 * (seq % DEPTH)] & BELL):
+                    sched_yield()  # Being woken may have taken the core from a client with others to wake.
+            while not taken:
+                self._channel.peek()  # Raises if the client has gone.
+                if words[DISMISSED]:
+                    raise ChannelClosed
+                taken = self._take(seq)
+        if self._crowded_until and perf_counter_ns() > self._crowded_until:
             self._crowded_until = words[CROWDED] = 0
 
     def _take(self, seq: int) -> bool:
