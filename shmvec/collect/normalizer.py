@@ -138,6 +138,7 @@ class Scaling:
                 "use a new one"
             )
         stats = {i: known.get(leaf.path, RunningStats.empty(leaf.shape)) for i, leaf in self.leaves.items()}
+        self.is_new = not known  #: Whether it has seen no observation yet.
         self._counted = -1, stats  # The last turn counted, and the result: one store changes both.
 
     def count(self, turn: int, columns: Sequence[Array], env_ids: Array) -> None:

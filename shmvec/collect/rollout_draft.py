@@ -81,7 +81,7 @@ class Draft:
         self._last_turn = horizon * len(groups)
         for column, first in zip(self._obs, start.obs, strict=True):
             column[0] = first
-        if scaling and start.was_reset:
+        if scaling and (start.was_reset or scaling.is_new):
             scaling.count(0, start.obs, np.arange(count))
 
     def turns_left(self) -> range:

@@ -161,3 +161,11 @@ def test_a_nan_names_its_env_and_spoils_no_statistics(part, name):
         assert c.normalizer.state_dict() == before
         c.reset()
         assert np.isfinite(c.collect(lambda obs: [0, 0, 0]).obs).all()
+
+
+def test_one_that_is_added_between_rollouts_counts_the_first_observations():
+    with collector(None) as envs:
+        envs.collect(policy)
+        envs.normalizer = normalizer = Normalizer()
+        envs.collect(policy)
+    assert {entry["count"] for entry in normalizer.state_dict()["observations"]} == {4 * (6 + 1)}
