@@ -7,7 +7,7 @@ import functools
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -77,7 +77,46 @@ def _is_library_file(name: str, file: str | None) -> bool:
 
 def variables(code: Any) -> Iterator[tuple[Variable, Any]]:
     """The variables of a function or a class, with their values. Those of a class include its methods'."""
-    for variable in _of_class(code) if isinstance(code, type) else _of_function(code):
+    return _with_values(_of_class(code) if isinstance(code, type) else _of_function(code))
+
+
+def all_variables(code: Sequence[Any]) -> Iterator[tuple[Variable, Any]]:
+    """Those of a list of functions, classes and modules, which may grow meanwhile. Some may come twice.
+
+    A module can reach a function as an argument or in an attribute, as in `self.config.RATE`. So each of
+    its variables counts whose name any of the code uses.
+    """
+    names, modules, done = dict[str, None](), list[ModuleType](), 0
+    while done < len(code):
+        fresh, done = code[done:], len(code)
+        for each in fresh:
+            if not isinstance(each, ModuleType):
+                yield from variables(each)
+                names.update(dict.fromkeys(_used_names(each)))
+            elif each.__name__ != "__main__" and not is_library(each.__name__):
+                modules.append(each)
+        yield from _with_values(Variable(module, "attribute", name) for module in modules for name in names)
+
+
+def _used_names(code: Any) -> Iterator[str]:
+    functions = [code]
+    if isinstance(code, type):
+        own = (base for base in code.__mro__ if not is_library(base.__module__))
+        functions = [part for base in own for value in vars(base).values() for part in _functions(value)]
+    for function in functions:
+        if isinstance(function, FunctionType) and not is_library(function.__globals__.get("__name__")):
+            yield from (name for name in _names(function.__code__)[1] if not name.startswith("__"))
+
+
+def _functions(member: Any) -> list[Any]:
+    """What may be the code of a method, a property or the like."""
+    if not hasattr(type(member), "__get__"):
+        return []
+    return [member, *(getattr(member, each, None) for each in ("__func__", "fget", "func"))]
+
+
+def _with_values(found: Iterator[Variable]) -> Iterator[tuple[Variable, Any]]:
+    for variable in found:
         if (value := variable.get()) is not UNSET and type(value) is not object:  # A sentinel has no copy.
             yield variable, value
 
@@ -87,8 +126,8 @@ def _of_class(cls: type) -> Iterator[Variable]:
         if is_library(base.__module__) or issubclass(base, enum.Enum):
             continue
         for name, value in list(vars(base).items()):
-            if hasattr(type(value), "__get__"):
-                for part in value, *(getattr(value, each, None) for each in ("__func__", "fget", "func")):
+            if parts := _functions(value):
+                for part in parts:
                     yield from _of_function(part, by_name="<locals>" not in base.__qualname__)
             elif not name.startswith(("__", "_abc_")):
                 yield Variable(base, "attribute", name)

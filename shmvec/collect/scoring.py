@@ -51,6 +51,7 @@ def evaluate(session: Session, index: int, plan: Plan, dtype: np.dtype[Any], sha
     table = session.descriptors[0 if plan.snapshot is None else 1]
     (row,) = SharedBuffers(table, [(index * size, (index + 1) * size)]).views()
     vector = np.frombuffer(row, dtype).reshape(shape)
+    session.state.pop((show_context, 0), None)  # If `dist.sample` is the caller, `resume` must reset again.
 
     def score(env: Any) -> Score:
         return _score(session, env, seeded_reset(env, plan.streams(index)), vector, index, plan)
@@ -74,12 +75,12 @@ def resume(session: Session, row: int, plan: Plan, index: int, vector: Array, co
     def score(env: Any) -> Score:
         if (show_context, row) in session.state:
             obs = session.state.pop((show_context, row))
-        else:  # The worker that showed it has been replaced.
+        else:  # The worker that showed it has been replaced, or the env has been used since.
             obs = seeded_reset(env, plan.streams(index))
             if not _same(plan.trees.obs, own_obs(plan.trees.obs, obs), context):
                 raise ShmvecError(
-                    "a restart lost this vector's context, and the same seed gave another; let the env's "
-                    "reset depend on its seed alone"
+                    "a restart or another call lost this vector's context, and the same seed gave another; "
+                    "let the env's reset depend on its seed alone"
                 )
         return _score(session, env, obs, vector, index, plan)
 

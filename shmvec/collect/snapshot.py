@@ -10,6 +10,8 @@ has three parts, in one segment:
 """
 
 import contextlib
+import functools
+import gc
 import io
 import itertools
 import pickle
@@ -23,10 +25,11 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space
 
+from shmvec.collect.overlap import keeping_views
 from shmvec.collect.randomness import Streams, is_generator, reseed
-from shmvec.collect.reach import CODE, Variable, is_library, variables
+from shmvec.collect.reach import CODE, Variable, all_variables, is_library
 from shmvec.collect.watch import Watch
-from shmvec.collect.weights import SharedBuffers, find_weights, is_torch_module, to_numpy
+from shmvec.collect.weights import SharedBuffers, find_weights, is_tensor, is_torch_module, to_numpy
 from shmvec.engine.session import Session
 from shmvec.ipc.codec import RequestPickler, WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
@@ -35,6 +38,7 @@ from shmvec.layout.tree import Array
 _CODE, _WEIGHTS = range(2)
 _tables: ContextVar[tuple[Sequence[Any], Sequence[Array]]] = ContextVar("tables")  # While unpickling.
 _versions = itertools.count()
+_CachedFunction = type(functools.cache(len))
 
 
 class Snapshot:
@@ -47,13 +51,15 @@ class Snapshot:
             self._code: tuple[list[Any], list[Variable]] | None = data.code, data.variables
             code = io.BytesIO()
             _CodePickler(code, weights).dump_request(self._code)
+        except _CachedWeightsError as error:
+            raise TypeError(str(error)) from None
         except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"the policy cannot be sent to the workers: {error}. It goes with all that it refers to, so "
                 "let it refer to the network alone, not to a trainer, a pool or an open file"
             ) from error
         buffers: list[pickle.PickleBuffer] = []
-        outline = pickle.dumps(weights.arrays, 5, buffer_callback=buffers.append)
+        outline = pickle.dumps(keeping_views(weights.arrays), 5, buffer_callback=buffers.append)
         parts = [code.getvalue(), data.file.getvalue(), outline, *buffers]
         shared = SharedBuffers.write(parts, "the policy")
         self.descriptor: Descriptor = shared.descriptor
@@ -89,6 +95,10 @@ class _Copier:
         self._shared, self._code, self._variables = shared, code[0], code[1]
         self._first: list[Any] | None = self._load()
         self._watch = Watch(self._first, self._code)
+        own = (
+            each for each in self._code if not (isinstance(each, ModuleType) or is_library(each.__module__))
+        )
+        self._attributes = [(each, set(vars(each))) for each in own]
 
     @contextlib.contextmanager
     def lend(self, streams: Streams) -> Iterator[Any]:
@@ -104,6 +114,9 @@ class _Copier:
         finally:
             for variable, value in zip(self._variables, before, strict=True):
                 variable.set(value)
+            for owner, names in self._attributes:  # Those that the episode gave to a function or a class.
+                for name in vars(owner).keys() - names:
+                    delattr(owner, name)
         if first and self._watch.unchanged():
             self._first = first
 
@@ -209,11 +222,29 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CODE):
             self.code.append(value)
             return _entry, (_CODE, len(self.code) - 1)
+        if type(value) is _CachedFunction:
+            _check_cache(value)
         if is_generator(value) and id(value) not in self._of_spaces:
             self.generators.append(value)
             if isinstance(value, Space):  # It makes its generator on first use, which must change nothing.
                 self._of_spaces.add(id(value._np_random))
         return self._weights.reduce(value)
+
+
+def _check_cache(function: Any) -> None:
+    """A cached function goes by name, so each worker would fill a cache of its own, with a new network."""
+    if is_library(function.__module__):
+        return
+    weights = find_weights(gc.get_referents(function)).values()
+    if any(is_tensor(weight) and weight.requires_grad for weight in weights):
+        raise _CachedWeightsError(
+            f"the policy gets trainable weights from the cached function {function.__name__}, which each "
+            "worker would run again, and so miss your training; call it once, and let the policy hold that"
+        )
+
+
+class _CachedWeightsError(Exception):
+    """Of its own type, so that it is not taken for a value that merely cannot be pickled."""
 
 
 def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
@@ -226,16 +257,14 @@ def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
     while True:
         pickler, seen = _DataPickler(weights), set(left_out)
         pickler.dump(policy)
-        # Lazily: pickling a value adds to the code.
-        reached = (
-            each for code in pickler.code if not isinstance(code, ModuleType) for each in variables(code)
-        )
-        for variable, value in reached:
+        for variable, value in all_variables(pickler.code):  # Pickling a value adds to the code.
             if variable in seen:
                 continue
             seen.add(variable)
             try:
                 pickler.dump(value)
+            except _CachedWeightsError:
+                raise
             except Exception as error:
                 if find_weights(value):
                     raise TypeError(f"{error}, in its variable {variable.name!r}") from error

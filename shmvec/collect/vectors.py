@@ -9,8 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.collect.overlap import without_views
 from shmvec.collect.torch_policies import as_policy
-from shmvec.collect.weights import assign, find_weights, is_tensor, is_torch_module, manages_own_weights
+from shmvec.collect.weights import (
+    assign,
+    find_weights,
+    is_tensor,
+    is_torch_module,
+    manages_own_weights,
+    to_numpy,
+)
 from shmvec.layout.tree import Array
 
 
@@ -55,13 +63,17 @@ def _takes_vector(policy: Any) -> bool:
 
 
 def _trainable(policy: Any) -> list[Any]:
-    """Torch parameters if there are any, so that buffers and constants stay; else all float arrays."""
+    """Torch parameters if there are any, so that buffers and constants stay; else all float arrays, each
+    piece of memory once."""
     found = find_weights(policy).values()
     torch = sys.modules.get("torch")
     parameters = [weight for weight in found if torch and isinstance(weight, torch.nn.Parameter)]
-    return parameters or [
-        w for w in found if (w.is_floating_point() if is_tensor(w) else w.dtype.kind == "f")
-    ]
+    if parameters:
+        return parameters
+    floats = [w for w in found if (w.is_floating_point() if is_tensor(w) else w.dtype.kind == "f")]
+    arrays = [to_numpy(weight) for weight in floats]
+    whole = set(map(id, without_views(arrays)))
+    return [weight for weight, array in zip(floats, arrays, strict=True) if id(array) in whole]
 
 
 def _as_list(weights: Any) -> list[Any]:

@@ -138,3 +138,22 @@ def hang_once(path):
 
 def assert_same_episodes(got, want):
     assert_same([astuple(episode) for episode in got], [astuple(episode) for episode in want])
+
+
+class Flat:
+    """Keeps its weights in one vector, and acts through views of it."""
+
+    def __init__(self):
+        flat = np.zeros(3)
+        self.first, self.flat, self.rest = flat[:1], flat, flat[:0:-1]
+
+    def __call__(self, obs):
+        return np.concatenate([self.first, self.rest])
+
+
+class FlatWithSetter(Flat):
+    def get_weights(self):
+        return self.flat.copy()
+
+    def set_weights(self, weights):
+        self.flat[:] = weights

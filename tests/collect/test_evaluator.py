@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shmvec import ParameterEvaluator, ShmvecError, UsageError
-from tests.collect.episode_envs import Dice, Nested, dice, die_once, vectors
+from tests.collect.episode_envs import Dice, Flat, FlatWithSetter, Nested, dice, die_once, vectors
 from tests.support import assert_same, eventually, is_running
 
 PARAMS = np.random.default_rng(0).normal(size=(11, 3))
@@ -236,3 +236,17 @@ def test_bad_arguments():
         evaluator(np.zeros(4))
     with inline(Nested) as evaluator, pytest.raises(UsageError, match="pass policy="):
         evaluator(np.zeros(4))
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(Flat, 0), (FlatWithSetter, 0), (FlatWithSetter, 1)])
+def test_a_vector_reaches_the_views_of_a_flat_array(kind, workers):
+    with ParameterEvaluator(ONE_STEP, policy=kind(), num_workers=workers) as evaluator:
+        assert evaluator.num_params == 3
+        assert_same(np.array([info["action"] for info in evaluator(PARAMS)[3]]), PARAMS[:, [0, 2, 1]])
+        assert not evaluator.policy.flat.any()
+
+
+def test_a_distribution_may_call_its_evaluator():
+    with inline() as evaluator:
+        _, contexts, _, _, infos = evaluator.sample_contextual(Echo(lambda: evaluator(PARAMS)), 3)
+    assert_same(np.array([info["context"] for info in infos]), contexts)

@@ -345,3 +345,33 @@ def test_an_observation_that_does_not_fit_is_an_error():
 
     with pytest.raises(ValueError, match=r"env 0: observation has shape \(1,\), but its space says \(4,\)"):
         sample(dice(on_step=shrink), one, 1)
+
+
+def test_attributes_that_an_episode_gives_to_code_are_dropped():
+    class Memory:
+        pass
+
+    def policy(obs):
+        policy.calls = getattr(policy, "calls", 0) + 1
+        Memory.calls = getattr(Memory, "calls", 0) + 10
+        return policy.calls + Memory.calls
+
+    assert [episode.actions.tolist() for episode in sample(dice(length=2), policy, 2)] == [[11, 22]] * 2
+    assert not vars(policy)
+
+
+def test_a_module_that_is_held_or_passed_is_read_as_it_is_now(monkeypatch):
+    class Holder:
+        def __init__(self):
+            self.config = episode_envs
+
+        def __call__(self, obs):
+            return int(self.config.GAIN[0])
+
+    def gain_of(config):
+        return int(config.GAIN[0])
+
+    monkeypatch.setattr(episode_envs, "GAIN", np.full(1, 7.0))
+    with EpisodeSampler(dice(length=1), one, num_workers=1) as sampler:
+        for sampler.policy in Holder(), lambda obs: gain_of(episode_envs):
+            assert sampler.sample(1)[0].actions.tolist() == [7]

@@ -1,3 +1,5 @@
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -168,3 +170,18 @@ def test_weights_round_trip_and_a_misfit_changes_nothing():
 def test_bad_modules_and_arguments(module, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         torch_policy(module, **arguments)(OBS)
+
+
+@functools.cache
+def cached_net():
+    return torch.nn.Linear(4, 1)
+
+
+def test_a_network_from_a_cached_function_is_refused():
+    with EpisodeSampler(dice(), lambda obs: 0, num_workers=0) as sampler:
+        cached_net()
+        sampler.policy = lambda obs: int(cached_net().bias > 0)
+        with pytest.raises(TypeError, match="cached function cached_net"):
+            sampler.sample(1)
+        cached_net().requires_grad_(False)
+        assert len(sampler.sample(1)) == 1
