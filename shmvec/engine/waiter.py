@@ -10,7 +10,7 @@ from shmvec.ipc.channel import Channel, ChannelClosed
 from shmvec.ipc.semaphore import Semaphore, spin_until
 
 _IDLE_SECONDS = 0.25  # How soon a sleeping worker notices a lost token, or a client that has gone.
-_LATE_NS, _AGAIN_NS, _CROWDED_NS = 300_000, 20_000_000, 250_000_000
+_LATE_NS, _TOO_MUCH_NS, _CROWDED_NS = 300_000, 10_000_000, 250_000_000
 
 
 class Waiter:
@@ -26,7 +26,7 @@ class Waiter:
 
     def __init__(self, words: memoryview, go: Semaphore, channel: Channel, home: int | None) -> None:
         self._words, self._go, self._channel, self._home = words, go, channel, home
-        self._late_at = self._crowded_until = 0
+        self._lost = self._late_at = self._crowded_until = 0
 
     def wait(self, seq: int) -> None:
         """Return once job `seq` is in the queue."""
@@ -36,10 +36,16 @@ class Waiter:
         if not seq & 7 and self._home is not None and linux.current_core() != self._home:
             with linux.held_to(self._home):
                 pass
-        if (now := perf_counter_ns()) - words[ISSUED_AT] > _LATE_NS:
-            if now - self._late_at < _AGAIN_NS:
-                self._crowded_until, words[CROWDED] = now + _CROWDED_NS, 1
-            self._late_at = now
+        if (late := perf_counter_ns() - words[ISSUED_AT]) > _LATE_NS:
+            self._note(late)
+
+    def _note(self, late: int) -> None:
+        """Lost time is forgiven at an eighth of the clock's pace, and one hiccup counts for little."""
+        now = perf_counter_ns()
+        self._lost = max(self._lost - (now - self._late_at) // 8, 0) + min(late, _TOO_MUCH_NS // 5)
+        self._late_at = now
+        if self._lost > _TOO_MUCH_NS:
+            self._lost, self._crowded_until, self._words[CROWDED] = 0, now + _CROWDED_NS, 1
 
     def _sleep(self, seq: int) -> None:
         words = self._words
