@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from shmvec.collect.fragment import Fragment
+from shmvec.collect.overlap import dumps_keeping_views
 from shmvec.collect.workers.backends import open_backend
 from shmvec.collect.workers.knobs import Knobs
 from shmvec.collect.workers.remote import Base, Harvest, Parcel, RemoteWorker, stop_all
@@ -16,7 +17,6 @@ from shmvec.collect.workers.worker import Worker, alike
 from shmvec.engine import faults
 from shmvec.engine.options import Options
 from shmvec.errors import UsageError
-from shmvec.ipc.codec import ParentCodec
 
 Resources = Mapping[str, float] | Callable[[int], Mapping[str, float]] | None
 Calls = dict[RemoteWorker, Future[Harvest]]
@@ -117,7 +117,7 @@ class Crew:
 
     def _open(self) -> Base:
         try:
-            packed = ParentCodec().dumps(self._settings)
+            packed = dumps_keeping_views(self._settings)
         except Exception as error:
             raise TypeError(
                 f"the env creator, policies and callbacks must be picklable to reach workers ({error}). "

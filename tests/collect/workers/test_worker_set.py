@@ -315,3 +315,27 @@ def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
     )
     assert eventually(lambda: not any(is_running(int(pid)) for pid in out.split()))
     assert [path.name for path in tmp_path.glob("closed*")] == ["closed 1"]
+
+
+class Flat:
+    """Acts through a view of the vector that `set_weights` writes."""
+
+    def __init__(self):
+        self.vector = np.zeros(3, np.int64)
+        self.layer = self.vector[1:]
+
+    def get_weights(self):
+        return self.vector
+
+    def set_weights(self, weights):
+        self.vector[:] = weights
+
+    def __call__(self, obs):
+        return np.full(len(obs), self.layer[0])
+
+
+def test_views_of_a_flat_vector_follow_it_on_remote_workers():
+    with WorkerSet(counter, Flat(), num_workers=1, fragment_length=2) as workers:
+        workers.local_worker().get_policy().set_weights([1, 7, 1])
+        workers.sync_weights()
+        assert workers.sample()[0].actions.tolist() == [7, 7]
