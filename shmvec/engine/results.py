@@ -17,6 +17,7 @@ from shmvec.layout.tree import Array, Tree
 
 SCRATCH = 0  #: The slot that is never leased. What is written there is handed out by copy.
 
+_FEW = 12  # Up to this many rows, reading each by itself beats reading columns.
 _LEASED_SLOTS = 4
 _LEASE_BYTES = 32 << 10  # A leaf's batch that is smaller is copied: that is as fast as a lease.
 
@@ -58,8 +59,11 @@ class Tables:
         if not (self.same_step and (1 in terminated.tobytes() or 1 in truncated.tobytes())):
             return None
         positions = (terminated | truncated).nonzero()[0]
-        envs = self._env_ids[rows][positions]
-        return Finals(positions.tolist(), self.final_obs.values(envs), self.final_info.values(envs))
+        envs = positions if rows is ALL else self._env_ids[rows][positions]
+        if len(envs) > _FEW:
+            return Finals(positions.tolist(), self.final_obs.values(envs), self.final_info.values(envs))
+        few = envs.tolist()
+        return Finals(positions.tolist(), self.final_obs.each(few), self.final_info.each(few))
 
 
 #: Builds a batch's infos from the tables, given its envs and their flags.

@@ -222,7 +222,7 @@ class Session:
             except Exception as error:
                 errors[row] = error
         if errors:
-            raise EnvsFailed(errors)  # type: ignore[arg-type]
+            raise EnvsFailed(errors)
         return results
 
 

@@ -16,6 +16,9 @@ from shmvec.layout.tree import Array, Leaf, Tree
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES = "NextStep", "SameStep", "Disabled"
 
+#: Terminated and truncated, by row, for the envs whose episodes ended.
+Endings = dict[int, tuple[bool, bool]]
+
 _ROW_BY_ROW_BYTES = 2048  # Above this, gathering rows before storing them costs more than it saves.
 
 
@@ -50,7 +53,7 @@ class Sheet:
     info: RecordWriter
     final_info: RecordWriter  #: Under SameStep, of each env whose episode ended.
     final_obs: RecordWriter  #: Likewise.
-    narrow: Array | None  #: bool [k]: whether each reward was a float32, if the client wants to know.
+    narrow: Array | None  #: bool [k]: whether all rewards of each env's job were float32, if asked for.
     running: memoryview  #: One word: the row in progress, for the report if the worker dies or hangs.
     #: Observations of no fixed size that the worker has yet to send: leaf index -> row -> value.
     odd_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
@@ -74,7 +77,7 @@ class Frame:
         ]
         self._scalars: Any = tuple(array.data for array in (self.rewards, self.terminated, self.truncated))
         self._pack_floats = struct.Struct(f"{self._count}d").pack_into
-        self._pack_flags = struct.Struct(f"{self._count}?").pack_into
+        self._all_false = np.zeros(self._count, bool).data
 
     def store_obs(self, rows: Sequence[int], observations: Sequence[Any]) -> None:
         """Store single observations."""
@@ -101,23 +104,20 @@ class Frame:
                 pass
             _convert(leaf, column, rows, values, together=memory is not None)
 
-    def store_scalars(
-        self, rows: Sequence[int], rewards: Sequence[Any], terminated: Sequence[Any], truncated: Sequence[Any]
-    ) -> None:
-        reward_words, terminated_words, truncated_words = self._scalars
-        if len(rows) == self._count:
+    def store_outcomes(self, rows: Sequence[int], rewards: Sequence[Any], endings: Endings) -> None:
+        reward_words, terminated, truncated = self._scalars
+        if packed := len(rows) == self._count:
             try:
                 self._pack_floats(reward_words, 0, *rewards)
-                self._pack_flags(terminated_words, 0, *terminated)
-                self._pack_flags(truncated_words, 0, *truncated)
-                return
-            except (struct.error, TypeError, ValueError):
-                pass
-        for row, reward, ended, cut in zip(rows, rewards, terminated, truncated, strict=True):
-            try:
-                reward_words[row], terminated_words[row], truncated_words[row] = as_reward(reward), ended, cut
-            except (TypeError, ValueError) as error:
-                raise EnvsFailed({row: error}) from None
+                terminated[:] = truncated[:] = self._all_false
+            except (struct.error, TypeError, ValueError):  # A reward that is no plain number.
+                packed = False
+        if not packed:
+            for row, reward in zip(rows, for_each_env(as_reward, rows, rewards), strict=True):
+                reward_words[row], terminated[row], truncated[row] = reward, False, False
+        if endings:
+            for row, flags in endings.items():
+                terminated[row], truncated[row] = flags
 
 
 def as_reward(value: Any) -> float:

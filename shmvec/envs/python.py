@@ -10,6 +10,7 @@ import numpy as np
 from shmvec.envs.block import (
     NEXT_STEP,
     SAME_STEP,
+    Endings,
     EnvsFailed,
     EnvSpec,
     Frame,
@@ -23,7 +24,7 @@ from shmvec.errors import MisfitError
 
 Step = tuple[Any, Any, Any, Any, Any]
 
-_ONLY_DICTS = {dict}
+_ONLY_DICTS, _ONLY_FLOAT32 = {dict}, {np.float32}
 
 
 class _Restart(Step):
@@ -51,7 +52,7 @@ class PythonBlock:
             self._close_each()
             raise EnvsFailed({len(self.specs): error}) from None
         self._latest: list[Any] = [None] * len(self.envs)
-        self._no_infos: tuple[Any, ...] = ({},) * len(self.envs)
+        self._no_infos: list[Any] = [{}] * len(self.envs)
 
     def attach(self, sheet: Sheet) -> None:
         self._sheet = sheet
@@ -61,30 +62,38 @@ class PythonBlock:
         self._steps: list[Callable[[Any], Step]] = [env.step for env in self.envs]
 
     def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: Frame) -> None:
-        results, errors = [], {}
-        for row, seed, option in zip(rows, seeds, options, strict=True):
-            try:
-                given = {} if isinstance(option, NoOptions) else {"options": copy.deepcopy(option)}
-                results.append(self._reset(row, seed=seed, **given))
-            except Exception as error:
-                errors[row] = error
-        self._store(rows, results, errors, out)
+        def reset_one(row: int, seed: Any, option: Any) -> Step:
+            given = {} if isinstance(option, NoOptions) else {"options": copy.deepcopy(option)}
+            return self._reset(row, seed=seed, **given)
+
+        results = for_each_env(lambda args: reset_one(*args), rows, [*zip(rows, seeds, options, strict=True)])
+        observations, rewards, _, _, infos = map(list, zip(*results, strict=True))
+        self._store(rows, observations, rewards, {}, infos, out)
 
     def step(self, rows: Sequence[int], actions: list[Any], out: Frame) -> None:
         steps, running, tree = self._steps, self._sheet.running, self._sheet.actions
-        results, errors = [], {}
+        observations, rewards, infos, errors = [], [], [], {}
+        endings: Endings = {}
         # Not strict: running an array's iterator to its end costs an exception.
         for row, action in zip(rows, actions[0] if tree.is_leaf else tree.unstack(actions)):  # noqa: B905
             running[0] = row
             try:
-                _, _, terminated, truncated, _ = result = steps[row](action)
-                results.append(self._end_episode(row, result) if terminated or truncated else result)
+                obs, reward, terminated, truncated, info = result = steps[row](action)
+                if terminated or truncated:
+                    endings[row] = bool(terminated), bool(truncated)
+                    obs, reward, info = self._end_episode(row, result)
             except Exception as error:
                 errors[row] = error
-        self._store(rows, results, errors, out)
+            else:
+                observations.append(obs)
+                rewards.append(reward)
+                infos.append(info)
+        if errors:
+            raise EnvsFailed(errors)
+        self._store(rows, observations, rewards, endings, infos, out)
 
     def repeat(self, rows: Sequence[int], out: Frame) -> None:
-        self._store(rows, [(self._latest[row], 0.0, False, False, {}) for row in rows], {}, out)
+        self._store(rows, [self._latest[row] for row in rows], [0.0] * len(rows), {}, [{}] * len(rows), out)
 
     def restore(self, seeds: Sequence[int]) -> None:
         for row, seed in enumerate(seeds):
@@ -111,14 +120,19 @@ class PythonBlock:
         if errors := self._close_each():
             raise EnvsFailed(errors)
 
-    def _store(self, rows: Sequence[int], results: list[Step], errors: dict[int, Any], out: Frame) -> None:
-        if errors:
-            raise EnvsFailed(errors)
-        observations, rewards, terminated, truncated, infos = zip(*results)  # noqa: B905
+    def _store(
+        self,
+        rows: Sequence[int],
+        observations: list[Any],
+        rewards: list[Any],
+        endings: Endings,
+        infos: list[Any],
+        out: Frame,
+    ) -> None:
         out.store_obs(rows, observations)
-        out.store_scalars(rows, rewards, terminated, truncated)
+        out.store_outcomes(rows, rewards, endings)
         sheet = self._sheet
-        whole = len(results) == len(self._no_infos)
+        whole = len(infos) == len(self._no_infos)
         if whole and infos == self._no_infos:
             sheet.info.clear()
         elif _ONLY_DICTS.issuperset(map(type, infos)):
@@ -126,9 +140,9 @@ class PythonBlock:
         else:
             sheet.info.write_each(rows, for_each_env(_as_dict, rows, infos))
         if sheet.narrow is not None:
-            sheet.narrow[... if whole else list(rows)] = [type(reward) is np.float32 for reward in rewards]
+            sheet.narrow[... if whole else list(rows)] = _ONLY_FLOAT32.issuperset(map(type, rewards))
         if whole:
-            self._latest[:] = observations
+            self._latest = observations
         else:
             for row, obs in zip(rows, observations, strict=True):
                 self._latest[row] = obs
@@ -151,21 +165,20 @@ class PythonBlock:
         options = self._kept_options.get(row)
         return self._reset(row) if options is None else self._reset(row, options=copy.deepcopy(options))
 
-    def _end_episode(self, row: int, result: Step) -> Step:
+    def _end_episode(self, row: int, result: Step) -> tuple[Any, Any, Any]:
+        """The observation, reward and info to report."""
         sheet = self._sheet
+        obs, reward, _, _, info = result
         if sheet.autoreset_mode == NEXT_STEP:
             self._steps[row] = lambda _: self._autoreset(row)
         elif sheet.autoreset_mode == SAME_STEP:
             # Everything is copied first: a reset may reuse whatever the env has just returned.
-            obs, reward, terminated, truncated, info = result
             sheet.final_obs.write(row, obs)
             sheet.final_info.write(row, info := _as_dict(info))
             reward = reward if type(reward) is np.float32 else as_reward(reward)
-            ending = reward, bool(terminated), bool(truncated)
             if type(result) is not _Restart:
-                obs, *_, info = self._autoreset(row)
-            return obs, *ending, info
-        return result
+                obs, _, _, _, info = self._autoreset(row)
+        return obs, reward, info
 
     def _report_restart(self, row: int, obs: Any, info: dict[str, Any]) -> Callable[[Any], Step]:
         def report(_: Any) -> Step:

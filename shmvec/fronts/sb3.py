@@ -100,19 +100,17 @@ class ShmVecEnv(EngineVecEnv):
     def _translate(self, result: Result) -> tuple[Any, Array, Array, Any]:
         obs, rewards, terminated, truncated, (infos, finals, narrow) = result
         self._masks.after_step()
+        dones = terminated
         if finals:
-            reset_infos = list(self.reset_infos)
+            reset_infos, dones = list(self.reset_infos), terminated | truncated
             for env, last_obs, last_info in zip(*finals, strict=True):
                 reset_infos[env], infos[env] = infos[env], last_info
                 last_info["terminal_observation"] = last_obs
             self.reset_infos = tuple(reset_infos)  # type: ignore[assignment]
-            for info, cut in zip(infos, (truncated > terminated).tolist(), strict=True):
-                info[TIME_LIMIT] = cut
-            dones = terminated | truncated
-        else:
-            for info in infos:
-                info[TIME_LIMIT] = False
-            dones = terminated
+        for info in infos:
+            info[TIME_LIMIT] = False
+        for env in finals.positions if finals else ():
+            infos[env][TIME_LIMIT] = not terminated.item(env)
         return obs, rewards.astype(np.float32) if narrow else rewards, dones, tuple(infos)
 
     def _apply_to_rows(

@@ -108,6 +108,7 @@ class RecordReader:
     def __init__(self, ids: Array, data: Array, schemas: dict[int, Schema]) -> None:
         self.odd: dict[int, list[Any]] = {}  #: The odd leaves that last came for each env.
         self._ids, self._data, self._schemas = ids, data, schemas
+        self._id_words, self._memory, self._width = ids.data, data.data, data.shape[1]
         self._env_ids = np.arange(len(ids))
         self._mask = np.ones(len(ids), bool)
         self._all_empty = bytes(ids.nbytes)
@@ -119,20 +120,23 @@ class RecordReader:
         view = self._common_view(ids)
         if view is _EMPTY:
             return [{} for _ in range(len(ids))]
-        schemas, data, odd = self._schemas, self._data, self.odd
         if isinstance(view, np.ndarray) and view.ndim > 1:
             return list(view.copy() if rows is ALL else view[rows])
-        if type(view) is list and (common := schemas[ids.item(0)]).flat_keys is not None:
+        if type(view) is list and (common := self._schemas[ids.item(0)]).flat_keys is not None:
             # Iterating over a column makes numpy scalars several times as fast as their constructors do.
             columns = [
                 column[rows].tolist() if part[0] == "python" else column[rows]
                 for (_, _, column), part in zip(view, common.form[2], strict=True)
             ]
             return [dict(zip(common.flat_keys, row)) for row in zip(*columns)]  # noqa: B905
-        width = data.shape[1]
+        return self.each(self._env_ids[rows].tolist())
+
+    def each(self, envs: list[int]) -> list[Any]:
+        """As `values`, row by row."""
+        ids, schemas, memory, width, odd = self._id_words, self._schemas, self._memory, self._width, self.odd
         return [
-            schemas[schema].unpack(data, env * width, odd.get(env, [])) if schema else {}
-            for env, schema in zip(self._env_ids[rows].tolist(), ids.tolist(), strict=True)
+            schemas[ids[env]].unpack(memory, env * width, odd.get(env, ())) if ids[env] else {}
+            for env in envs
         ]
 
     def merged(self, rows: Rows) -> dict[Any, Any]:

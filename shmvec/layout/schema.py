@@ -9,7 +9,7 @@ A form is plain data. Its leaves name their exact type, so a value comes back as
 import hashlib
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,9 @@ class Schema:
         self.flat_keys = form[1] if form[0] == "dict" and all(map(_is_scalar, form[2])) else None
         self._needs_no_rebuilding = self.flat_keys is not None and all(f[0] == "python" for f in form[2])
 
-    def unpack(self, memory: Any, offset: int, odd: list[Any]) -> Any:
+    def unpack(self, memory: Any, offset: int, odd: Iterable[Any]) -> Any:
+        if self.form[0] == "array":
+            return np.ndarray(self.form[2], self.form[1], memory, offset).copy()
         packed = self.struct.unpack_from(memory, offset)
         if self._needs_no_rebuilding:
             return dict(zip(self.form[1], packed, strict=True))
