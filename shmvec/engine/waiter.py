@@ -10,7 +10,10 @@ from shmvec.ipc.channel import Channel, ChannelClosed
 from shmvec.ipc.semaphore import Semaphore, spin_until
 
 _IDLE_SECONDS = 0.25  # How soon a sleeping worker notices a lost token, or a client that has gone.
-_LATE_NS, _TOO_MUCH_NS, _CROWDED_NS = 300_000, 10_000_000, 250_000_000
+_LOOK_NS = 300_000  # How often it checks that it is at home.
+_LATE_NS = 300_000  # A job that starts later than this counts as lost time.
+_TOO_MUCH_NS = 10_000_000  # So much lost time means a rival,
+_CROWDED_NS = 250_000_000  # and no spinning for this long.
 
 
 class Waiter:
@@ -26,22 +29,24 @@ class Waiter:
 
     def __init__(self, words: memoryview, go: Semaphore, channel: Channel, home: int | None) -> None:
         self._words, self._go, self._channel, self._home = words, go, channel, home
-        self._lost = self._late_at = self._crowded_until = 0
+        self._lost = self._late_at = self._crowded_until = self._next_look = 0
 
     def wait(self, seq: int) -> None:
         """Return once job `seq` is in the queue."""
         words = self._words
         if self._crowded_until or not (spin_until(words, ISSUED, seq) and self._go.take()):
             self._sleep(seq)
-        if not seq & 7 and self._home is not None and linux.current_core() != self._home:
-            with linux.held_to(self._home):
-                pass
-        if (late := perf_counter_ns() - words[ISSUED_AT]) > _LATE_NS:
-            self._note(late)
-
-    def _note(self, late: int) -> None:
-        """Lost time is forgiven at an eighth of the clock's pace, and one hiccup counts for little."""
         now = perf_counter_ns()
+        if now - words[ISSUED_AT] > _LATE_NS:
+            self._note(now, now - words[ISSUED_AT])
+        if now > self._next_look and self._home is not None:
+            self._next_look = now + _LOOK_NS
+            if linux.current_core() != self._home:
+                with linux.held_to(self._home):
+                    pass
+
+    def _note(self, now: int, late: int) -> None:
+        """Lost time is forgiven at an eighth of the clock's pace, and one hiccup counts for little."""
         self._lost = max(self._lost - (now - self._late_at) // 8, 0) + min(late, _TOO_MUCH_NS // 5)
         self._late_at = now
         if self._lost > _TOO_MUCH_NS:
