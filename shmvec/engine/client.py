@@ -18,7 +18,7 @@ from shmvec.errors import EnvTimeoutError, UsageError
 from shmvec.ipc import linux
 from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
-from shmvec.ipc.semaphore import SPIN_SECONDS
+from shmvec.ipc.spinner import SPIN_NS, Spinner
 from shmvec.layout.schema import Schema
 
 _GRACE_SECONDS = 0.3  # For other workers to fail in the same step, so that one error can report all.
@@ -35,7 +35,8 @@ class Client:
         self.supervisor = supervisor
         self.schemas: dict[int, Schema] = {}
         self.links: list[Link] = []
-        self.lane = Lane()
+        self._spinner = Spinner()
+        self.lane = Lane(self._spinner)
         self.refusal: str | None = None  #: Why it can only be closed.
         self._after_restart = after_restart
         self._pid = os.getpid()
@@ -63,7 +64,7 @@ class Client:
         finally:
             self.supervisor.close(timeout)
         self._bell = Descriptor(-1)
-        self.links, self._remembered, self._committed, self.lane = [], [], (), Lane()
+        self.links, self._remembered, self._committed, self.lane = [], [], (), Lane(self._spinner)
 
     def call_job(
         self,
@@ -187,8 +188,10 @@ class Client:
                 raise self._timed_out([job for link in self.links for job in link.jobs], timeout)
             if first.jobs and isinstance(first, InlineLink):
                 continue
-            if now - awake < SPIN_SECONDS:
+            if now - awake < SPIN_NS / 1e9 and not self._spinner.is_resting():
                 os.sched_yield()
+                if ready := [link.words[p.FINISHED_AT] for link in self.links if link.has_finished_job()]:
+                    self._spinner.came_back(max(ready))
             elif wait_readable([self._bell], min(SLICE_SECONDS, start + timeout - now)):
                 linux.silence_bell(self._bell.fileno())
 
@@ -216,7 +219,7 @@ class Client:
             link = InlineLink(wiring, self.schemas, self._remembered[worker])
         else:
             link = Link(self.supervisor.codec, self.schemas, self._remembered[worker])
-            link.connect(wiring, self._bell)
+            link.connect(wiring, self._bell, self._spinner)
         link.generation = generation
         return link
 

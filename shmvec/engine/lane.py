@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 
 from shmvec.engine.link import InlineLink, Job, Link
-from shmvec.engine.protocol import CROWDED, DEPTH, FINISHED, ISSUED, ISSUED_AT, MAILED, QUEUE
-from shmvec.ipc.semaphore import BusyError, spin_until
+from shmvec.engine.protocol import DEPTH, FINISHED, ISSUED, ISSUED_AT, MAILED, QUEUE
+from shmvec.ipc.semaphore import BusyError
+from shmvec.ipc.spinner import Spinner
 
 
 class Lane:
-    def __init__(self) -> None:
+    def __init__(self, spinner: Spinner) -> None:
+        self._spin_until = spinner.until
         #: The number of the next lap, or 0 while the lane is shut. Whoever queues a job shuts it.
         self.lap = 0
         #: The number and order of a lap that has been committed and has not ended.
@@ -43,7 +45,7 @@ class Lane:
         if self._run_own is not None and not self._run_own():
             return self.hand_over()
         for words, base, mailed, link in self._tracks:
-            if words[CROWDED] or not spin_until(words, FINISHED, base + lap) or words[MAILED] != mailed:
+            if not self._spin_until(words, FINISHED, base + lap) or words[MAILED] != mailed:
                 return self.hand_over(link)
             try:
                 link.take_token(0)

@@ -20,7 +20,8 @@ from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message, w
 from shmvec.ipc.codec import Codec, CopyCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
-from shmvec.ipc.semaphore import Semaphore, spin_until, unlink_semaphore
+from shmvec.ipc.semaphore import Semaphore, unlink_semaphore
+from shmvec.ipc.spinner import Spinner
 from shmvec.layout.schema import Schema
 
 #: The longest that one wait lasts, and so how soon a death or a signal is noticed.
@@ -75,9 +76,10 @@ class Link:
         self._token_missed = False
         self._last_sign: tuple[Any, float] = (None, 0.0)
 
-    def connect(self, wiring: Wiring, bell: Descriptor) -> None:
+    def connect(self, wiring: Wiring, bell: Descriptor, spinner: Spinner) -> None:
         """Give the worker fresh semaphores. Their names exist only until it has opened them."""
         self.channel = channel = wiring.channel
+        self._spinner = spinner
         self.words = memoryview(Segment(wiring.control).memory).cast("q")
         try:
             for name in wiring.semaphores:
@@ -177,7 +179,7 @@ class Link:
     def reap(self) -> bool:
         """Wait one slice at most for the oldest job. Returns whether it is done."""
         words, seq = self.words, self.jobs[0].seq
-        seen = words[p.FINISHED] >= seq or (not words[p.CROWDED] and spin_until(words, p.FINISHED, seq))
+        seen = self._spinner.until(words, p.FINISHED, seq)
         if not (seen and self._done.take()):
             if self._done.take_interruptibly(SLICE_SECONDS):
                 seen = words[p.FINISHED] >= seq

@@ -8,15 +8,15 @@ from enum import IntEnum
 
 # Written by the client.
 ISSUED = 0  #: The sequence number of the last job in the queue. The first job is number 1.
-ISSUED_AT = 2  #: When that was, by `perf_counter_ns`. It tells the worker how late it is.
+ISSUED_AT = 1  #: When that was, by `perf_counter_ns`. It tells a `Spinner` how late it is.
 
 # Written by the supervisor, once at most. So it can share that cache line.
-DISMISSED = 1  #: Leave this link after the job in hand, whatever the client does.
+DISMISSED = 2  #: Leave this link after the job in hand, whatever the client does.
 
 # Written by the worker as a job ends.
 FINISHED = 16  #: The sequence number of the last job done. A job that fails never gets here.
-MAILED = 17  #: How many messages it has sent. They precede the end of their job.
-CROWDED = 18  #: Whether other processes compete for its core, so that neither side should spin.
+FINISHED_AT = 17  #: When that was.
+MAILED = 18  #: How many messages it has sent. They precede the end of their job.
 
 # Written by the worker as it goes, and read only for reports.
 STARTED = 32  #: The sequence number of the last job begun.

@@ -78,6 +78,7 @@ class Session:
             words[p.ASLEEP] = self._sleep.sample(seq, end - start, len(self.envs))
         if self.observer is not None:
             self.observer(order, start, end)
+        words[p.FINISHED_AT] = end
         words[p.FINISHED] = seq
         return order
 

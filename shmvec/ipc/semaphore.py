@@ -1,11 +1,9 @@
-"""Waiting: a brief spin on a shared counter, then a POSIX semaphore."""
+"""The second part of every wait: a POSIX semaphore."""
 
 import _signal
 import contextlib
 import errno
 import signal
-from os import sched_yield
-from time import perf_counter
 
 import posix_ipc
 from posix_ipc import BusyError as BusyError
@@ -14,26 +12,8 @@ from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.segment import fresh_name
 
-#: Long enough to bridge a cheap policy; any longer starves the learner once processes outnumber cores.
-SPIN_SECONDS = 300e-6
-
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _DEFERRED = tuple(int(number) for number in signal.valid_signals() - _FAULTS)
-
-
-def spin_until(words: memoryview, index: int, target: int) -> bool:
-    """Yield the core until `words[index]` reaches `target`, briefly. Returns whether it did."""
-    if words[index] >= target:
-        return True
-    sched_yield()  # Not counted: whoever is awaited may share this core, and do all its work now.
-    if words[index] >= target:
-        return True
-    deadline = perf_counter() + SPIN_SECONDS
-    while perf_counter() < deadline:
-        sched_yield()
-        if words[index] >= target:
-            return True
-    return False
 
 
 def unlink_semaphore(name: str) -> None:
