@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -18,13 +17,18 @@ import psutil
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
 from shmvec.ipc.descriptors import Descriptor
+from shmvec.ipc.interpreter import PASSED_FD, Interpreter
 
 #: What a child runs: it gets its end of the channel, and `inherited`.
 Main = Callable[[Channel, Any], None]
 
 _BOOT = """\
-import importlib, json, socket, sys
+import contextlib, importlib, json, os, socket, sys
 sys.path[:], module, name, fd = json.loads(sys.argv.pop())
+for other in map(int, os.listdir("/dev/fd")):
+    with contextlib.suppress(OSError):
+        if other > fd and os.get_inheritable(other):
+            os.close(other)
 from shmvec.ipc.process import _enter
 _enter(getattr(importlib.import_module(module), name), socket.socket(fileno=fd), None, None)
 """
@@ -66,8 +70,7 @@ class Child:
     @property
     def exitcode(self) -> int | None:
         if self._exitcode is None:
-            clean = isinstance(self._process, subprocess.Popen)
-            self._exitcode = self._process.poll() if clean else self._process.exitcode
+            self._exitcode = self._process.exitcode
             if self._exitcode is not None:
                 self._kill_group()  # Now, before its id can be given out again.
         return self._exitcode
@@ -76,10 +79,7 @@ class Child:
         return self.exitcode is None
 
     def join(self, timeout: float | None = None) -> None:
-        if isinstance(self._process, subprocess.Popen):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(timeout)
-        elif self._exitcode is None:
+        if self._exitcode is None:
             self._process.join(timeout)
 
     def terminate(self) -> None:
@@ -119,7 +119,7 @@ class Child:
         """Kill the tree, and release everything."""
         self.kill_tree()
         self.join(5)  # Only a process stuck in the kernel takes this long.
-        if not self.is_alive() and not isinstance(self._process, subprocess.Popen):
+        if not self.is_alive():
             self._process.close()
         for handle in (self._lifeline, self._black_box, self.channel):
             handle.close()
@@ -134,17 +134,12 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)
 
 
-def _start_interpreter(main: Main, end: socket.socket, environ: Mapping[str, str]) -> Any:
-    boot = json.dumps([[str(entry) for entry in sys.path], main.__module__, main.__name__, end.fileno()])
+def _start_interpreter(main: Main, end: socket.socket, environ: Mapping[str, str]) -> Interpreter:
+    boot = json.dumps([[str(entry) for entry in sys.path], main.__module__, main.__name__, PASSED_FD])
     # A child that saw MPI's variables would take itself for one of the ranks.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OMPI_", "PMI_"))}
-    return subprocess.Popen(
-        [sys.executable, "-P", *["-O"] * sys.flags.optimize, "-c", _BOOT, boot],
-        stdin=subprocess.DEVNULL,
-        env=inherited | dict(environ),
-        pass_fds=[end.fileno()],
-        process_group=0,
-    )
+    arguments = ["-P", *["-O"] * sys.flags.optimize, "-c", _BOOT, boot]
+    return Interpreter(arguments, inherited | dict(environ), end.fileno())
 
 
 def _enter(main: Main, end: socket.socket, environ: dict[str, str] | None, inherited: Any) -> None:

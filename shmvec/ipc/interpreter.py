@@ -1,0 +1,60 @@
+"""A fresh Python process whose id no interrupt can lose.
+
+`subprocess.Popen` will not do. A KeyboardInterrupt just after its fork drops the id, which leaves a
+zombie, and one inside `poll` leaves a lock held for good.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+#: Where the process finds the descriptor that it is passed.
+PASSED_FD = 3
+
+
+class Interpreter:
+    """It leads a process group of its own. Its names are those of `multiprocessing.Process`."""
+
+    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str], fd: int) -> None:
+        self._unreaped: list[int] = []
+        self._parent = os.getpid()
+        actions = [(os.POSIX_SPAWN_DUP2, fd, PASSED_FD), (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        command = [sys.executable, *arguments]
+        spawn = functools.partial(os.posix_spawn, command[0], command, file_actions=actions, setpgroup=0)
+        self._unreaped.extend(map(spawn, [environ]))  # All in C, so no handler runs before the id is stored.
+        self.pid = self._unreaped[0]
+
+    @property
+    def exitcode(self) -> int | None:
+        """Looking does not reap it, so the id stays its own until `close`."""
+        try:
+            status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # The user's program reaps all children, or ignores SIGCHLD.
+            self._unreaped.clear()
+            return 0
+        if status is None:
+            return None
+        return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
+
+    def join(self, timeout: float | None = None) -> None:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while self.exitcode is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def close(self) -> None:
+        """Reap it. One that still runs has been abandoned halfway through its start, and is killed."""
+        if self._unreaped and self._parent == os.getpid():
+            with contextlib.suppress(ChildProcessError):
+                if os.waitpid(pid := self._unreaped[0], os.WNOHANG)[0] == 0:
+                    os.kill(pid, signal.SIGKILL)
+                    self.pid = pid
+                    self.join(1)
+                    os.waitpid(pid, os.WNOHANG)
+            self._unreaped.clear()
+
+    __del__ = close
