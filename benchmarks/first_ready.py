@@ -18,7 +18,7 @@ from shmvec.cli.measure import ROUNDS, interleave, repeat
 # The workload, the pool's arguments, the baseline and the target.
 CASES = [
     ("straggler", {"num_workers": 8, "batch_size": 4}, "lockstep", 1.8),
-    ("pong", {"batch_size": 4}, "free_ceiling", 0.90),
+    ("pong", {"batch_size": 8}, "free_ceiling", 0.90),
 ]
 
 

@@ -1,4 +1,4 @@
-"""PPO on shmvec's rollouts, for discrete and continuous actions. It needs `shmvec[torch,plot]`.
+"""PPO on shmvec's rollouts, for discrete and continuous actions. It needs torch and matplotlib.
 
     python examples/ppo.py --env CartPole-v1 --target 475
     python examples/ppo.py --env HalfCheetah-v5 --steps 2000000 --out runs/cheetah

@@ -19,7 +19,7 @@ from shmvec.layout.tree import Array, Tree
 try:
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv
 except ModuleNotFoundError as error:
-    error.add_note('shmvec\'s VecEnvs need Stable-Baselines3: pip install "shmvec[sb3]"')
+    error.add_note("shmvec's VecEnvs need Stable-Baselines3: pip install stable-baselines3")
     raise
 
 TIME_LIMIT = "TimeLimit.truncated"

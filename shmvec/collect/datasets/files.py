@@ -17,7 +17,7 @@ try:
     from minari.dataset.minari_storage import MinariStorage
     from minari.serialization import serialize_space
 except ImportError as error:
-    raise ImportError(f"datasets need Minari ({error}): pip install 'shmvec[minari]'") from error
+    raise ImportError(f"datasets need Minari ({error}): pip install 'minari[hdf5]'") from error
 
 __all__ = ["MinariStorage", "h5py", "minari", "serialize_space"]
 

@@ -45,7 +45,7 @@ def open_backend(name: str) -> Backend:
     try:
         from shmvec.cluster.actor import Cluster
     except ImportError as error:
-        raise ImportError(f"backend=\"ray\" needs Ray ({error}): pip install 'shmvec[ray]'") from error
+        raise ImportError(f'backend="ray" needs Ray ({error}): pip install ray') from error
     return Cluster()
 
 
