@@ -50,6 +50,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "keeps_processes: a fixture of wider scope owns what the test starts")
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or each collection, here and in forked workers, would walk all of torch and the like.
+
+
 @pytest.fixture(autouse=True)
 def nothing_left_behind(request):
     before = _holdings()

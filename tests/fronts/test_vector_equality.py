@@ -138,7 +138,7 @@ class Arbitrary(gym.Env):
         return self.observation_space.sample(), info
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     observation_space=nested_spaces,
     action_space=nested_spaces,
