@@ -20,6 +20,7 @@ import threading
 import time
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -182,7 +183,8 @@ def run_pool(batch_size, faults, rng, start_method, advance):
 def holdings():
     gc.collect()
     names = [name for name in os.listdir("/dev/shm") if "shmvec" in name]
-    return psutil.Process().num_fds(), psutil.Process().children(recursive=True), names
+    files = [os.readlink(link) for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
+    return files, psutil.Process().children(recursive=True), names
 
 
 def main(argv: list[str] | None = None) -> None:
