@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shmvec.collect.policies.tensors import (
+    to_numpy,
+)
+from shmvec.collect.policies.vectors import vector_size
 from shmvec.collect.scoring import Plan, Score, evaluate, resume, show_context
+from shmvec.collect.shared import SharedBuffers
 from shmvec.collect.tasks import finish_tasks, map_tasks, start_task
 from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
-from shmvec.collect.vectors import vector_size
-from shmvec.collect.weights import SharedBuffers, to_numpy
 from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer
 from shmvec.errors import UsageError
@@ -61,7 +64,7 @@ class ParameterEvaluator(TrialRunner):
         plan = self._plan()
         args = plan, vectors.dtype, vectors.shape[1:]
         descriptors = [*plan.descriptors, shared.descriptor]
-        with self._own_streams():
+        with self._own_streams:
             scores = map_tasks(self._engine, evaluate, len(vectors), *args, descriptors=descriptors)
         self._done += len(scores)
         return self._trees.obs.stack([score.obs for score in scores]), *_outcomes(scores)
@@ -101,7 +104,7 @@ class ParameterEvaluator(TrialRunner):
     def _run_wave(
         self, task: Callable[..., Any], plan: Plan, seats: Sequence[tuple[int, int]], each: Sequence[Any]
     ) -> list[Any]:
-        with self._own_streams():
+        with self._own_streams:
             jobs = [
                 start_task(self._engine, worker, task, row, plan, *args, descriptors=plan.descriptors)
                 for (row, worker), args in zip(seats, each, strict=False)

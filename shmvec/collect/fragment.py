@@ -1,29 +1,16 @@
 """A stretch of experience."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from shmvec.collect.columns import join, map_leaves, take_rows
 from shmvec.layout.tree import Array
 
 _COLUMNS = "obs", "actions", "rewards", "terminated", "truncated", "extras", "episode_ids", "t", "versions"
 _MIXED = {"policy_id": None, "agent_id": None, "worker_index": -1, "vector_index": -1}
-
-
-def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Apply `function` to the matching leaves of values that are nested alike, in dicts and tuples."""
-    if isinstance(first, dict):
-        return {key: map_leaves(function, first[key], *(each[key] for each in others)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map_leaves(function, *parts) for parts in zip(first, *others, strict=True))
-    return function(first, *others)
-
-
-def object_array(values: Any) -> Array:
-    """An array [n] of these n values, even if they are themselves sequences."""
-    return np.fromiter(values, object, len(values))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,10 +62,10 @@ class Fragment:
         if step != 1 or start >= stop:
             raise IndexError(f"a fragment takes a slice of one or more consecutive rows, not {rows!r}")
         kept = (start <= self.last_rows) & (self.last_rows < stop)
-        last_rows, last_obs = self.last_rows[kept], map_leaves(lambda last: last[kept], self.last_obs)
+        last_rows, last_obs = self.last_rows[kept], take_rows(self.last_obs, kept)
         if stop - 1 not in last_rows:
             last_rows = np.append(last_rows, stop - 1)
-            last_obs = map_leaves(lambda last, obs: _join(last, obs[stop : stop + 1]), last_obs, self.obs)
+            last_obs = join([last_obs, take_rows(self.obs, [stop])])
         columns = {name: map_leaves(lambda x: x[rows].copy(), getattr(self, name)) for name in _COLUMNS}
         return dataclasses.replace(
             self, **columns, infos=self.infos[rows], last_rows=last_rows - start, last_obs=last_obs
@@ -102,10 +89,7 @@ class Fragment:
                     f"the fragments' extras differ: {list(first.extras)} and {list(part.extras)}"
                 )
         starts = np.cumsum([0, *map(len, parts)])
-        fields = {
-            name: map_leaves(_join, *(getattr(part, name) for part in parts))
-            for name in (*_COLUMNS, "last_obs")
-        }
+        fields = {name: join([getattr(part, name) for part in parts]) for name in (*_COLUMNS, "last_obs")}
         for name, mixed in _MIXED.items():
             fields[name] = (
                 getattr(first, name) if len({getattr(part, name) for part in parts}) == 1 else mixed
@@ -113,9 +97,5 @@ class Fragment:
         return Fragment(
             **fields,
             infos=[info for part in parts for info in part.infos],
-            last_rows=_join(*(part.last_rows + start for part, start in zip(parts, starts, strict=False))),
+            last_rows=join([part.last_rows + start for part, start in zip(parts, starts, strict=False)]),
         )
-
-
-def _join(*arrays: Array) -> Array:
-    return np.concatenate(arrays)

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shmvec.collect.exploration import Explorer
+from shmvec.collect.policies.tensors import (
+    is_tensor,
+    to_numpy,
+)
 from shmvec.collect.randomness import Streams
-from shmvec.collect.weights import is_tensor, to_numpy
 from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
 from shmvec.errors import MisfitError

@@ -1,18 +1,19 @@
-"""Makes all that an episode draws at random a function of a seed and the episode's number."""
+"""Makes all that an episode or a worker draws at random a function of one seed."""
 
-import contextlib
 import functools
 import hashlib
 import random
+import secrets
 import struct
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
-_SEED_LIMIT = 1 << 31  # What the oldest generators, and simulators written in C, can take.
+from shmvec.engine.options import check_integer
+
+SEED_LIMIT = 1 << 31  #: What the oldest generators, and simulators written in C, can take.
 _FLAT_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _FIVE_WORDS = struct.Struct("<5Q")
 
@@ -21,9 +22,17 @@ def _hash(*parts: Any) -> tuple[int, ...]:
     return _FIVE_WORDS.unpack_from(hashlib.blake2b(repr(parts).encode()).digest())
 
 
-@functools.lru_cache(maxsize=16)
-def _first_env_seed(seed: int) -> int:
-    return _hash(seed)[0]
+def check_seed(seed: Any) -> int:
+    """The seed of a whole run. None draws one."""
+    return secrets.randbits(63) if seed is None else check_integer("seed", seed, 0)
+
+
+def derive_seed(*parts: Any) -> int:
+    """64 bits, independent of those of any other `parts`. Each part counts by its `repr`."""
+    return _hash(*parts)[0]
+
+
+_first_env_seed = functools.lru_cache(maxsize=16)(derive_seed)
 
 
 class Streams(NamedTuple):
@@ -35,11 +44,10 @@ class Streams(NamedTuple):
     @property
     def env_seed(self) -> int:
         """Consecutive from a random start, so that no two episodes of one run share it."""
-        return (_first_env_seed(self.seed) + self.number) % _SEED_LIMIT
+        return (_first_env_seed(self.seed) + self.number) % SEED_LIMIT
 
     def seed_of(self, *stream: Any) -> int:
-        """64 bits, independent of those of any other stream, episode or seed."""
-        return _hash(*self, *stream)[0]
+        return derive_seed(*self, *stream)
 
     def seed_surroundings(self, env: Any, phase: str) -> None:
         """Seed `random`, `np.random`, torch if it is loaded, and the env's spaces."""
@@ -60,7 +68,7 @@ def is_generator(value: Any) -> bool:
 
 
 def reseed(generator: Any, seed: int) -> None:
-    """Restart a stream from one of `Streams.seed_of`."""
+    """Restart a stream from what `derive_seed` gave."""
     if type(generator) in _FLAT_SPACES:
         generator = generator.np_random
     if isinstance(generator, np.random.Generator):
@@ -76,15 +84,38 @@ def reseed(generator: Any, seed: int) -> None:
         generator.seed(seed >> 32)
 
 
-@contextlib.contextmanager
-def keep_global_streams() -> Iterator[None]:
-    """Undo `seed_surroundings` afterwards, for episodes that run in the caller's own process."""
-    torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if torch:
-            torch.set_rng_state(states[2])
+class GlobalStreams:
+    """Inside `with`, the generators of `random`, numpy and torch continue from where they last were in it.
+
+    So a worker in the caller's process draws the same whatever the caller draws, and the other way round.
+    """
+
+    def __init__(self, seed: int) -> None:
+        """`seed` is from `derive_seed`."""
+        self._seed, self._depth = seed, 0
+        self._python = random.Random(seed).getstate()
+        self._numpy = np.random.RandomState(seed >> 32).get_state()
+        self._torch: Any = None
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._swap()
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._swap()
+
+    def _swap(self) -> None:
+        python, numpy = random.getstate(), np.random.get_state()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        self._python, self._numpy = python, numpy
+        torch = sys.modules.get("torch")
+        if torch is not None and self._torch is None and self._depth:  # It may be imported at any time.
+            self._torch = torch.Generator().manual_seed(self._seed).get_state()
+        if torch is not None and self._torch is not None:
+            state = torch.get_rng_state()
+            torch.set_rng_state(self._torch)
+            self._torch = state

@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec.layout.actions import as_array
-from shmvec.layout.infos import object_column
+from shmvec.collect.columns import object_array
+from shmvec.collect.policies.answers import split_answer
+from shmvec.collect.policies.tensors import (
+    is_tensor,
+    to_numpy,
+)
 from shmvec.layout.tree import Array, Tree
 
 
@@ -71,31 +75,15 @@ class Answers:
         self._tree, self._shape = tree, shape
         self._actions: dict[int, Array] = {}
         self.extras: dict[Any, Array] = {}
-        # An action of Tuple(x, Dict(...)) looks like a pair of actions and extras, but for its keys.
-        parts: Any = tree.shape[1] if tree.shape[0] == "tuple" else ()
-        self._own_keys = dict(parts[1][1]).keys() if len(parts) == 2 and parts[1][0] == "dict" else None
 
     def actions(self) -> Any:
         return self._tree.nest([self._actions[index] for index in range(len(self._tree.leaves))])
 
     def split(self, answer: Any) -> tuple[list[Any], Mapping[Any, Any]]:
         """A column for each leaf of the actions, with tensors fetched, and the extras."""
-        extras: Mapping[Any, Any] = {}
-        if isinstance(answer, tuple) and len(answer) == 2:
-            if isinstance(answer[1], Mapping) and answer[1].keys() != self._own_keys:
-                answer, extras = answer
-            elif self._is_batch(answer[0]):
-                raise TypeError(
-                    "the policy must return actions, or (actions, {name: array}), but returned a pair "
-                    f"that ends in a {type(answer[1]).__name__}; put that in a dict"
-                )
-        columns = [leaf.pick(answer) for leaf in self._tree.leaves]
-        return [as_array(column) if hasattr(column, "detach") else column for column in columns], extras
-
-    def _is_batch(self, value: Any) -> bool:
-        """Whether `value` has more axes than one action: a pair may also be the actions of two envs."""
-        shape = self._tree.shape
-        return shape[0] == "array" and getattr(value, "ndim", 0) > len(shape[2])
+        actions, extras = split_answer(answer, self._tree)
+        columns = [leaf.pick(actions) for leaf in self._tree.leaves]
+        return [to_numpy(column) if is_tensor(column) else column for column in columns], extras
 
     def store(self, t: int, envs: slice, columns: Iterable[Any], extras: Mapping[Any, Any]) -> None:
         """Keep checked action columns, and check and keep the extras. Storing again overwrites."""
@@ -109,10 +97,10 @@ class Answers:
             )
         for index, (leaf, column) in enumerate(zip(self._tree.leaves, columns, strict=True)):
             if leaf.dtype is None:
-                column = object_column({} if column is None else dict(enumerate(deepcopy(column))), count)
+                column = object_array([None] * count if column is None else deepcopy(column))
             self._put(self._actions, index, t, envs, np.asarray(column))
         for name, value in extras.items():
-            array = as_array(value)
+            array = to_numpy(value)
             expected = (count, *(self.extras[name].shape[2:] if name in self.extras else array.shape[1:]))
             if array.shape != expected:
                 raise ValueError(

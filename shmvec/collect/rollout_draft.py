@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from shmvec.collect.columns import array_leaves
 from shmvec.collect.rollout_data import Answers, Episodes, PolicyContext, Rollout
 from shmvec.collect.rollout_rings import RolloutRing
 from shmvec.engine.engine import Engine
@@ -18,7 +19,6 @@ from shmvec.engine.link import Job
 from shmvec.engine.results import ALL
 from shmvec.engine.selection import Selection
 from shmvec.errors import MisfitError, ShmvecError
-from shmvec.layout.infos import object_column
 from shmvec.layout.tree import Array, Leaf
 
 if TYPE_CHECKING:
@@ -43,11 +43,7 @@ class Start(NamedTuple):
 
     @classmethod
     def after_reset(cls, engine: Engine, obs: Any) -> "Start":
-        count, leaves = engine.num_envs, engine.obs_tree.leaves
-        columns = [
-            object_column(dict(enumerate(leaf.pick(obs))), count) if leaf.dtype is None else leaf.pick(obs)
-            for leaf in leaves
-        ]
+        count, columns = engine.num_envs, array_leaves(engine.obs_tree, obs)
         return cls(columns, Episodes(np.zeros(count), np.zeros(count, np.int64)), np.zeros(count), True)
 
 

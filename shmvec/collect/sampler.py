@@ -1,5 +1,6 @@
 """Whole episodes, played by a fixed policy inside the workers."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,8 +9,9 @@ import numpy as np
 from shmvec.collect.episode import Episode
 from shmvec.collect.exploration import OUNoise, check_epsilon, check_noise, noisy_actions, random_actions
 from shmvec.collect.play import Trees, play, seeded_reset, stack_actions, stack_obs, with_env
+from shmvec.collect.policies.snapshot import Snapshot
 from shmvec.collect.randomness import Streams
-from shmvec.collect.snapshot import Snapshot
+from shmvec.collect.rewards import clipped, reward_bound
 from shmvec.collect.tasks import heartbeat, map_tasks
 from shmvec.collect.torch_policies import as_policy
 from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
@@ -34,7 +36,7 @@ class EpisodeSampler(TrialRunner):
         *,
         seed: int | None = 0,
         max_steps: int | None = None,
-        clip_rewards: bool = False,
+        clip_rewards: bool | float = False,
         noise: OUNoise | None = None,
         **options: Any,
     ) -> None:
@@ -42,8 +44,9 @@ class EpisodeSampler(TrialRunner):
             raise TypeError("policy must be a function from one observation to an action, not None")
         if not isinstance(noise, OUNoise | None):
             raise TypeError(f"noise must be None or a shmvec.OUNoise(mu, theta, sigma), not {noise!r}")
+        self._reward_bound = reward_bound(clip_rewards)
         super().__init__(env_fn, policy, seed, max_steps, None, options)
-        self.policy, self._clip_rewards, self._noise = policy, bool(clip_rewards), noise
+        self.policy, self._noise = policy, noise
         if noise is not None:
             try:
                 check_noise(noise, self.action_space)
@@ -58,8 +61,8 @@ class EpisodeSampler(TrialRunner):
         n = check_integer("n", n, 0, MOST_TRIALS)
         rate = check_epsilon(epsilon, self._trees.actions)
         snapshot = snapshot_of(self.policy)
-        plan = _Plan(snapshot, self._trees, self._max_steps, self._clip_rewards, self._noise, rate)
-        with self._own_streams():
+        plan = _Plan(snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate)
+        with self._own_streams:
             episodes = map_tasks(
                 self._engine, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
             )
@@ -80,15 +83,14 @@ class EpisodeSampler(TrialRunner):
 
 
 def _steps(tree: Tree, batch: Any, count: int) -> list[Any]:
-    columns = [leaf.pick(batch) for leaf in tree.leaves]
-    return [tree.nest([column[step] for column in columns]) for step in range(count)]
+    return list(itertools.islice(tree.unstack([leaf.pick(batch) for leaf in tree.leaves]), count))
 
 
 class _Plan(NamedTuple):
     snapshot: Snapshot
     trees: Trees
     max_steps: int | None
-    clip_rewards: bool
+    reward_bound: float | None
     noise: OUNoise | None
     epsilon: float
 
@@ -105,11 +107,10 @@ def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> E
         with plan.snapshot.copy(session, streams) as policy:
             obs, beat = seeded_reset(env, streams), heartbeat(session)
             played = play(env, as_policy(policy), obs, trees, beat, max_steps=plan.max_steps, explore=explore)
-        rewards = np.array(played.rewards)
         return Episode(
             stack_obs(trees.obs, played.obs),
             stack_actions(trees.actions, played.actions),
-            rewards.clip(-1, 1) if plan.clip_rewards else rewards,
+            clipped(np.array(played.rewards), plan.reward_bound),
             played.terminated,
             played.truncated,
             rate,

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec.collect.play import Trees, own_info, own_obs, play, seeded_reset, with_env
+from shmvec.collect.policies.snapshot import Snapshot
+from shmvec.collect.policies.vectors import with_vector
 from shmvec.collect.randomness import Streams
-from shmvec.collect.snapshot import Snapshot
+from shmvec.collect.shared import SharedBuffers
 from shmvec.collect.tasks import heartbeat
-from shmvec.collect.vectors import with_vector
-from shmvec.collect.weights import SharedBuffers
 from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
 from shmvec.errors import ShmvecError

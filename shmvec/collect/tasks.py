@@ -1,7 +1,7 @@
 """Runs code in the engine's workers: on a chosen one, or on whichever is idle.
 
 The code is a function of the worker's `Session`. It keeps what must last in `session.state`, and
-reaches its envs by `session.block.apply`. A result over 32 KiB comes back through shared memory.
+reaches its envs by `session.apply`. A result over 32 KiB comes back through shared memory.
 A worker that dies or hangs is replaced while `max_restarts` allows, and its task runs again.
 """
 
@@ -10,7 +10,7 @@ import os
 import select
 import struct
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from time import monotonic
 from typing import Any
@@ -32,15 +32,9 @@ def start_task(
     function: Callable[..., Any],
     *args: Any,
     descriptors: Sequence[Descriptor] = (),
-    key: Hashable = None,
 ) -> Job:
-    """Queue `function(session, *args)` on one worker, behind whatever that has yet to do.
-
-    With a `key`, replacements of the worker run it too, until another task succeeds with that key.
-    """
-    job = engine.client.call_job(
-        worker, function, *args, descriptors=descriptors, keys=() if key is None else (key,)
-    )
+    """Queue `function(session, *args)` on one worker, behind whatever that has yet to do."""
+    job = engine.client.call_job(worker, function, *args, descriptors=descriptors)
     job.retry = True
     engine.client.submit([job])
     return job
@@ -52,7 +46,7 @@ def finish_tasks(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
     return engine.client.results(jobs)
 
 
-def first_done(engine: Engine, jobs: Sequence[Job]) -> list[Job]:
+def _first_done(engine: Engine, jobs: Sequence[Job]) -> list[Job]:
     """Wait until one of `jobs` is done, and return all that are."""
     engine.client.wait_any(lambda: any(job.done for job in jobs))
     return [job for job in jobs if job.done]
@@ -93,7 +87,7 @@ def map_tasks(
                     results.update(shift)
                 done = []
             elif jobs:
-                done = first_done(engine, jobs)
+                done = _first_done(engine, jobs)
                 jobs = [job for job in jobs if not job.done]
             else:  # These went down with a worker.
                 waiting.extend(index for index in range(count) if index not in results)

@@ -3,13 +3,17 @@
 import bisect
 import itertools
 import math
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from shmvec.collect.weights import is_tensor, is_torch_module, to_numpy
+from shmvec.collect.policies.tensors import (
+    forward,
+    is_tensor,
+    is_torch_module,
+    to_numpy,
+)
 from shmvec.layout.tree import Array
 
 Outputs = Literal["probabilities", "logits", "gaussian"]
@@ -45,7 +49,7 @@ def torch_policy(
 
 def as_policy(policy: Any) -> Callable[..., Any]:
     """A function of numpy observations. A bare module gets a tensor, unbatched, and returns the action."""
-    return (lambda obs: _forward(policy, obs, batched=False)) if is_torch_module(policy) else policy
+    return (lambda obs: forward(policy, obs)) if is_torch_module(policy) else policy
 
 
 class TorchPolicy:
@@ -53,7 +57,7 @@ class TorchPolicy:
         self.module, self.outputs, self.columns, self.deterministic = module, outputs, columns, deterministic
 
     def __call__(self, obs: Any) -> Any:
-        result = _forward(self.module, obs, batched=True)
+        result = forward(self.module, obs, add_batch=True)
         row = np.concatenate([*map(_row, result)]) if isinstance(result, tuple | list) else _row(result)
         if self.columns is not None:
             try:
@@ -104,28 +108,3 @@ def _row(output: Any) -> Array:
     if not is_tensor(output):
         raise TypeError(f"the module must return a tensor or a tuple of them, not a {type(output).__name__}")
     return to_numpy(output).reshape(-1)
-
-
-def _forward(module: Any, obs: Any, batched: bool) -> Any:
-    with sys.modules["torch"].no_grad():
-        return module(_as_tensors(obs, module, next(module.parameters(), None), batched))
-
-
-def _as_tensors(obs: Any, module: Any, like: Any, batched: bool) -> Any:
-    """Numbers take the dtype and device of `like`, but integers stay so for a module with an embedding."""
-    torch = sys.modules["torch"]
-    if not isinstance(obs, np.ndarray):
-        if isinstance(obs, Mapping):
-            return {key: _as_tensors(part, module, like, batched) for key, part in obs.items()}
-        if isinstance(obs, tuple):
-            return tuple(_as_tensors(part, module, like, batched) for part in obs)
-        if not isinstance(obs, int | float | np.number | np.bool_ | list) and not is_tensor(obs):
-            return obs
-    array = np.array(obs, order="C")  # A copy: torch takes neither negative strides nor read-only memory.
-    tensor = torch.from_numpy(array[None] if batched else array)
-    dtype = torch.get_default_dtype() if like is None else like.dtype
-    if array.dtype.kind == "i" and any(isinstance(part, torch.nn.Embedding) for part in module.modules()):
-        dtype = torch.int64
-    if like is not None and not like.is_cpu:
-        return tensor.to(like.device, dtype)
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)

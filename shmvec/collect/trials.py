@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import importlib
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gymnasium import Space
 
 from shmvec.collect.play import Trees
-from shmvec.collect.randomness import keep_global_streams
-from shmvec.collect.snapshot import Snapshot
+from shmvec.collect.policies.snapshot import Snapshot
+from shmvec.collect.randomness import GlobalStreams, check_seed
 from shmvec.engine.engine import Engine
 from shmvec.engine.options import Options, check_integer
 from shmvec.engine.owner import EngineOwner
@@ -38,7 +37,7 @@ class TrialRunner(EngineOwner):
                 f"env_fn must be a function that builds an env, since each worker needs its own, but is a "
                 f'{type(env_fn).__name__}; pass one such as `lambda: gymnasium.make("CartPole-v1")`'
             )
-        self.seed = secrets.randbits(63) if seed is None else check_integer("seed", seed, 0)
+        self.seed = check_seed(seed)
         self._max_steps = None if max_steps is None else check_integer("max_steps", max_steps, 1)
         self._done = 0  # Trials so far. A call that fails counts none.
         workers = Options.parse(options).num_workers
@@ -50,11 +49,9 @@ class TrialRunner(EngineOwner):
         self._gate = engine.gate
         self._trees = Trees(engine.obs_tree, engine.action_tree)
         self.observation_space, self.action_space = engine.specs[0][:2]
-
-    def _own_streams(self) -> contextlib.AbstractContextManager[None]:
-        """Trials seed the global generators of the process that they run in, which may be this one."""
-        inline = len(self.worker_pids) < len(self._engine.splits)
-        return keep_global_streams() if inline else contextlib.nullcontext()
+        # Trials seed the global generators of the process that they run in, which may be this one.
+        inline = len(self.worker_pids) < len(engine.splits)
+        self._own_streams = GlobalStreams(0) if inline else contextlib.nullcontext()
 
 
 def snapshot_of(policy: Any) -> Snapshot:

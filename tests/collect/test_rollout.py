@@ -67,6 +67,13 @@ def test_a_real_env_with_tensors_as_actions():
             assert_rollout(collector.collect(on_tensors), want)
 
 
+def test_bfloat16_answers_arrive_as_float32():
+    half = torch.full((2, 1), 0.5, dtype=torch.bfloat16)
+    with RolloutCollector([partial(gym.make, "Pendulum-v1")] * 2, 1, num_workers=0) as collector:
+        rollout = collector.collect(lambda obs: (half, {"value": half}))
+    assert_same([rollout.actions, rollout.extras["value"]], [np.full((1, 2, 1), 0.5, np.float32)] * 2)
+
+
 @pytest.mark.parametrize("groups", [1, 3])
 def test_compiled_envs(groups):
     def lean(obs):

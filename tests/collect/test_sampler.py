@@ -167,6 +167,13 @@ def test_step_cap_and_reward_clipping(cap, flags):
     assert (episode.terminated, episode.truncated) == flags
 
 
+@pytest.mark.parametrize(("clip", "rewards"), [(2, [-2, 0.75, 2]), (False, [-3, 0.75, 3])])
+def test_rewards_are_clipped_to_the_bound_that_was_given(clip, rewards):
+    moves = [[-1.0], [0.25], [1.0]]
+    (episode,) = sample(dice(vectors(1), length=3), lambda obs: moves.pop(0), 1, clip_rewards=clip)
+    assert episode.rewards.tolist() == rewards
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_each_call_sees_what_was_trained_in_place(workers, monkeypatch):
     def actions():
@@ -298,6 +305,7 @@ def test_ctrl_c_calls_off_endless_episodes_and_the_next_call_is_right(workers, t
         ({"policy": lambda obs, lock=threading.Lock(): 0}, TypeError, "cannot be sent.*lock"),  # noqa: B008
         ({"seed": -1}, ValueError, "seed must be"),
         ({"max_steps": 0}, ValueError, "max_steps must be"),
+        ({"clip_rewards": "no"}, ValueError, "clip_rewards must be"),
         ({"noise": 0.1}, TypeError, "OUNoise"),
         ({"noise": OUNoise()}, ValueError, "use epsilon"),
         ({"noise": OUNoise(mu=[0, 0]), "env_fn": dice(vectors())}, ValueError, r"mu has shape \(2,\)"),

@@ -1,8 +1,7 @@
 import contextlib
 import os
 
-from shmvec.collect.tasks import finish_tasks, map_tasks, start_task
-from shmvec.collect.weights import SharedWeights
+from shmvec.collect.tasks import map_tasks
 from shmvec.engine.engine import Engine
 from tests.collect.episode_envs import Dice, first_time
 
@@ -22,16 +21,3 @@ def test_more_tasks_than_a_pipe_holds_survive_a_death(tmp_path):
             index * index for index in range(20_000)
         ]
         assert engine.client.stats()["restarts"] == 1
-
-
-def test_a_replacement_gets_the_latest_weights(tmp_path):
-    def install(session, weights, version):
-        session.state["weights"] = weights, version
-
-    def read(session, path):
-        return os._exit(1) if first_time(path) else session.state["weights"]
-
-    with two_workers() as engine:
-        for version in 1, 2:
-            finish_tasks(engine, SharedWeights({"w": 10 * version}, version).send(engine, install))
-        assert finish_tasks(engine, [start_task(engine, 1, read, tmp_path / "once")]) == [({"w": 20}, 2)]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shmvec import EpisodeSampler, ParameterEvaluator, torch_policy
-from shmvec.collect.weights import get_weights, set_weights
+from shmvec.collect.policies.weights import get_weights, set_weights
 from tests.collect.episode_envs import Dice, assert_same_episodes, dice, vectors
 from tests.support import assert_same, run_script
 
@@ -126,6 +126,12 @@ def test_observations_become_the_tensors_that_the_module_needs():
     assert torch_policy(Mixed())({"text": "go", "pair": (2, np.uint8([[0, 1]])[:, ::-1])}) == 2
 
 
+def test_an_integer_parameter_does_not_round_the_observation():
+    net = nn.Identity()
+    net.steps = nn.Parameter(torch.tensor(0), requires_grad=False)
+    assert torch_policy(net, "gaussian", deterministic=True)(np.array([0.5, 1])).tolist() == [0.5]
+
+
 def test_a_bare_module_returns_the_action():
     with EpisodeSampler(dice(vectors(2), length=2), constant(1, 2).bfloat16(), num_workers=0) as sampler:
         assert_same(sampler.sample(1)[0].actions, np.float32([[1, 2], [1, 2]]))
@@ -147,7 +153,11 @@ def test_weights_round_trip_and_a_misfit_changes_nothing():
     source, target = constant(1, 2), constant(0, 0)
     with pytest.raises(ValueError, match="'bias' has shape"):
         set_weights(target, {"weight": np.ones((2, 4)), "bias": np.ones(3)})
-    assert not target.weight.any()
+    target.register_buffer("count", torch.tensor(0))
+    with pytest.raises(ValueError, match="'count' holds float64 values"):
+        set_weights(target, get_weights(source) | {"count": 0.5})
+    del target.count
+    assert not target.bias.any() and not target.weight.any()
     set_weights(torch_policy(target), get_weights(torch_policy(source)))
     assert target.bias.tolist() == [1, 2]
 

@@ -1,13 +1,15 @@
 """One episode as a group in Minari's HDF5 layout, and back."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from shmvec.collect.columns import join, map_leaves, object_array, take_rows
 from shmvec.collect.datasets import values
 from shmvec.collect.datasets.files import h5py
-from shmvec.collect.fragment import Fragment, map_leaves, object_array
+from shmvec.collect.fragment import Fragment
 from shmvec.layout.tree import Tree
 
 _IDS = "policy_id", "agent_id", "worker_index", "vector_index"
@@ -37,30 +39,39 @@ def _check_key(key: Any, name: str) -> str:
     return key
 
 
-def store(group: Any, number: int, episode: Fragment, infos: bool) -> None:
-    """`episode` is an unbroken run of steps."""
+def prepare(steps: Fragment, infos: bool) -> Fragment:
+    """`steps` with their infos encoded. What cannot be stored is refused now, not when its episode ends."""
+    values.encode([getattr(steps, name) for name in _IDS])
+    for name, column in steps.extras.items():
+        _check_key(name, "extras")
+        if column.dtype.kind not in "biufc":
+            raise TypeError(
+                f"the extra {name!r} holds {column.dtype} values, but only numbers can be written"
+            )
+    try:
+        return dataclasses.replace(
+            steps, infos=[values.encode(info) if infos else {} for info in steps.infos]
+        )
+    except TypeError as error:
+        raise TypeError(
+            f"an info cannot be written: {error}. Keep to numbers, strings, arrays and their "
+            "containers, or leave infos out with infos=False (a WorkerSet's output_infos)"
+        ) from None
+
+
+def store(group: Any, number: int, episode: Fragment) -> None:
+    """`episode` is an unbroken run of steps from `prepare`."""
     unfinished = not (episode.terminated[-1] or episode.truncated[-1])
     truncated = episode.truncated.copy()
     truncated[-1] |= unfinished  # Minari has every episode end in a flag.
     about = {name: getattr(episode, name) for name in _IDS}
     about |= {"episode_id": int(episode.episode_ids[0]), "first_t": int(episode.t[0])}
-    group.attrs.update(id=number, total_steps=len(episode), shmvec=values.dumps(about))
-    for name, column in episode.extras.items():
-        if column.dtype.kind not in "biufc":
-            raise TypeError(
-                f"the extra {name!r} holds {column.dtype} values, but only numbers can be written"
-            )
+    group.attrs.update(id=number, total_steps=len(episode), shmvec=values.dumps(values.encode(about)))
     stored = {"versions": episode.versions, "extras": episode.extras}
-    if infos and any(episode.infos):
-        try:
-            stored["json"] = object_array([values.dumps(info) for info in episode.infos])
-        except TypeError as error:
-            raise TypeError(
-                f"an info cannot be written: {error}. Keep to numbers, strings, arrays and their "
-                "containers, or leave infos out with infos=False (a WorkerSet's output_infos)"
-            ) from None
+    if any(episode.infos):
+        stored["json"] = object_array([values.dumps(info) for info in episode.infos])
     content = {
-        "observations": map_leaves(lambda *parts: np.concatenate(parts), episode.obs, _final(episode)),
+        "observations": join([episode.obs, take_rows(episode.last_obs, [-1])]),
         "actions": episode.actions,
         "rewards": episode.rewards,
         "terminations": episode.terminated,
@@ -68,10 +79,6 @@ def store(group: Any, number: int, episode: Fragment, infos: bool) -> None:
         "infos": stored,
     }
     _put(group, content)
-
-
-def _final(episode: Fragment) -> Any:
-    return map_leaves(lambda last: last[-1:], episode.last_obs)
 
 
 def _put(group: Any, content: dict[str, Any]) -> None:
@@ -100,13 +107,13 @@ def restore(found: dict[str, Any], about: str | None) -> Fragment:
         ids, versions, extras = values.loads(about), stored["versions"], stored["extras"]
         infos = [values.loads(text) for text in stored.get("json", ["{}"] * count)]
     return Fragment(
-        obs=map_leaves(lambda column: column[:count], obs),
+        obs=take_rows(obs, slice(count)),
         actions=actions,
         rewards=np.array(found["rewards"], np.float64),
         terminated=terminated,
         truncated=truncated,
         last_rows=np.array([count - 1]),
-        last_obs=map_leaves(lambda column: column[[count]], obs),
+        last_obs=take_rows(obs, [count]),
         extras=extras,
         infos=infos,
         episode_ids=np.full(count, ids.pop("episode_id")),

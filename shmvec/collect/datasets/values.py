@@ -9,33 +9,35 @@ import numpy as np
 _PLAIN = (type(None), bool, int, float, str)
 
 
-def dumps(value: Any) -> str:
-    return json.dumps(_encode(value), separators=(",", ":"))
+def dumps(encoded: Any) -> str:
+    """The text of what `encode` gave."""
+    return json.dumps(encoded, separators=(",", ":"))
 
 
 def loads(text: str | bytes) -> Any:
     return json.loads(text, object_hook=_decode)
 
 
-def _encode(value: Any) -> Any:
+def encode(value: Any) -> Any:
+    """A copy in JSON's own types, or else a TypeError. A dict stays a dict."""
     kind = type(value)
     if kind in _PLAIN:
         return value
     if kind is list:
-        return [_encode(part) for part in value]
+        return [encode(part) for part in value]
     if isinstance(value, dict):
         if all(type(key) is str and key != "$" for key in value):
-            return {key: _encode(part) for key, part in value.items()}
-        return {"$": ["dict", [[_encode(key), _encode(part)] for key, part in value.items()]]}
+            return {key: encode(part) for key, part in value.items()}
+        return {"$": ["dict", [[encode(key), encode(part)] for key, part in value.items()]]}
     if kind in (tuple, set, frozenset):
-        return {"$": [kind.__name__, [_encode(part) for part in value]]}
+        return {"$": [kind.__name__, [encode(part) for part in value]]}
     if kind is bytes:
         return {"$": ["bytes", base64.b64encode(value).decode()]}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind != "V":
         array = np.asarray(value)
         data = array.ravel().tolist() if array.dtype == object else array.tobytes()
         return {
-            "$": ["array" if kind is np.ndarray else "scalar", array.dtype.str, array.shape, _encode(data)]
+            "$": ["array" if kind is np.ndarray else "scalar", array.dtype.str, array.shape, encode(data)]
         }
     raise TypeError(f"a {kind.__name__} cannot be stored")
 

@@ -71,7 +71,7 @@ class DatasetWriter:
                 raise TypeError(f"write takes Fragments, not a {type(fragment).__name__}")
             for tree, columns in zip(self._trees, (fragment.obs, fragment.actions), strict=True):
                 episodes.check_columns(tree, columns, len(fragment))
-            for piece in _split(fragment):
+            for piece in _split(episodes.prepare(fragment, self._infos)):
                 pieces = unfinished.pop(source := _source(piece), [])
                 if pieces and not _continues(pieces[-1], piece):  # Its worker failed, say.
                     ended.append(pieces)
@@ -151,7 +151,7 @@ class DatasetWriter:
         names = [f"episode_{first + offset}" for offset in range(len(ended))]
         with h5py.File(content, "w", libver=files.LIBVER) as file:
             for offset, (name, pieces) in enumerate(zip(names, ended, strict=True)):
-                episodes.store(file.create_group(name), first + offset, Fragment.concat(pieces), self._infos)
+                episodes.store(file.create_group(name), first + offset, Fragment.concat(pieces))
                 steps += sum(map(len, pieces))
         shard = files.shard_name(first, content.getbuffer())
         with files.replacing(self._data / shard) as draft:

@@ -1,17 +1,20 @@
 """Asks a policy for a batch of actions, and prepares them for the envs."""
 
 import copy
-import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from shmvec.collect.fragment import map_leaves, object_array
+from shmvec.collect.columns import object_array, take_rows
+from shmvec.collect.policies.answers import split_answer
+from shmvec.collect.policies.tensors import (
+    copy_to_numpy,
+    forward,
+    is_torch_module,
+)
 from shmvec.collect.torch_policies import TorchPolicy
-from shmvec.collect.weights import as_array, is_torch_module
-from shmvec.collect.workers.envs import take_rows
 from shmvec.errors import MisfitError
 from shmvec.layout.tree import Array, Leaf, Tree
 
@@ -19,15 +22,14 @@ from shmvec.layout.tree import Array, Leaf, Tree
 def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> tuple[Any, dict[str, Array]]:
     """The actions [count, ...] and the extras for `obs`, in arrays that the policy cannot reach."""
     if is_torch_module(policy):
-        with sys.modules["torch"].no_grad():
-            answer = policy(_as_tensors(obs, policy))
+        answer = forward(policy, obs, keep_integers=True)
     elif isinstance(policy, TorchPolicy):  # It takes one observation at a time.
         answer = [policy(take_rows(obs, row)) for row in range(count)]
     else:
         answer = policy(obs)
-    actions, extras = answer if _has_extras(answer, tree) else (answer, {})
+    actions, extras = split_answer(answer, tree)
     try:
-        extras = {name: as_array(value) for name, value in extras.items()}
+        extras = {name: copy_to_numpy(value) for name, value in extras.items()}
         for name, column in extras.items():
             if column.shape[:1] != (count,):
                 raise MisfitError(f"the extra {name!r} has shape {column.shape}, not a row for each")
@@ -36,33 +38,11 @@ def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> t
         raise MisfitError(f"policy {policy_id!r}, given a batch of {count} observations: {error}") from None
 
 
-def _has_extras(answer: Any, tree: Tree) -> bool:
-    if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
-        return False
-    match tree.shape:  # An action may itself be a pair that ends in a dict.
-        case ("tuple", (_, ("dict", parts))):
-            return {key for key, _ in parts} != set(answer[1])
-    return True
-
-
 def _column(leaf: Leaf, value: Any, count: int) -> Array:
-    column = object_array(copy.deepcopy(value)) if leaf.dtype is None else as_array(value)
+    column = object_array(copy.deepcopy(value)) if leaf.dtype is None else copy_to_numpy(value)
     if column.shape != (count, *leaf.shape):
         raise MisfitError(f"{leaf.name} has shape {column.shape}, but must have {(count, *leaf.shape)}")
     return column if leaf.dtype is None else leaf.cast(column)
-
-
-def _as_tensors(obs: Any, module: Any) -> Any:
-    """On the module's device, and floats in its dtype."""
-    torch = sys.modules["torch"]
-    like = next((each for each in module.parameters() if each.is_floating_point()), torch.empty(0))
-
-    def convert(column: Array) -> Any:
-        if column.dtype == object:
-            return column
-        return torch.from_numpy(column).to(like.device, like.dtype if column.dtype.kind == "f" else None)
-
-    return map_leaves(convert, obs)
 
 
 def fit_actions(space: Space[Any], actions: Any, rescale: bool, clip: bool) -> Any:

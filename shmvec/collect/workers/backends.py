@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import gymnasium
 
 from shmvec.cluster.resident import Resident
+from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
 from shmvec.collect.tasks import finish_tasks, start_task
-from shmvec.collect.weights import SharedWeights
 from shmvec.engine.engine import Engine
+from shmvec.engine.link import Job
 from shmvec.engine.options import Options, check_seconds
 from shmvec.engine.session import Session
 from shmvec.engine.supervisor import Supervisor
@@ -53,8 +54,8 @@ class _Processes:
     def launch(self, name: str, index: int, options: Options, resources: Mapping[str, float]) -> Host:
         return _Process(name, index, options)
 
-    def share(self, value: Any) -> SharedWeights:
-        return SharedWeights(value, 0)
+    def share(self, value: Any) -> SharedBuffers:
+        return SharedBuffers.write(pickle_apart(value), "the weights")
 
     def close(self) -> None:
         """Each process has been closed by itself."""
@@ -73,13 +74,15 @@ class _Process:
         (self.pid,) = self._supervisor.pids()
 
     def start(self, call: bytes) -> bytes:
-        return self._finish([start_task(self._engine, 0, _start, self._name, call)], "start_timeout")
+        return self._finish(start_task(self._engine, 0, _start, self._name, call), "start_timeout")
 
     def run(self, call: bytes) -> bytes:
-        return self._finish([start_task(self._engine, 0, _run, call)])
+        return self._finish(start_task(self._engine, 0, _run, call))
 
-    def deliver(self, shared: SharedWeights, call: bytes) -> bytes:
-        return self._finish(shared.send(self._engine, _receive, call, key=None))
+    def deliver(self, shared: SharedBuffers, call: bytes) -> bytes:
+        return self._finish(
+            start_task(self._engine, 0, _receive, call, shared.spans, descriptors=[shared.descriptor])
+        )
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
@@ -88,11 +91,11 @@ class _Process:
     def close(self) -> None:
         self._engine.close()
 
-    def _finish(self, jobs: list[Any], option: str = "step_timeout") -> bytes:
+    def _finish(self, job: Job, option: str = "step_timeout") -> bytes:
         self._supervisor.step_timeout = limit = check_seconds(option, getattr(self._options, option))
         # The engine's first line counts workers and envs from its own 0. The stack follows it.
         try:
-            reply: bytes = finish_tasks(self._engine, jobs)[0]
+            reply: bytes = finish_tasks(self._engine, [job])[0]
         except WorkerDiedError as error:
             stack = "".join(str(error).partition("\n")[1:])
             message = f"{self._name} died with exit code {error.exitcode}{stack}"
@@ -119,5 +122,5 @@ def _run(session: Session, call: bytes, *shared: Any) -> bytes:
     return resident.run(call, *shared)
 
 
-def _receive(session: Session, value: Any, version: int, call: bytes) -> bytes:
-    return _run(session, call, value)
+def _receive(session: Session, call: bytes, spans: list[tuple[int, int]]) -> bytes:
+    return _run(session, call, unpickle_apart(SharedBuffers(session.descriptors[0], spans).copies()))

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.overlap import dumps_keeping_views
+from shmvec.collect.policies.knobs import Knobs
+from shmvec.collect.policies.overlap import dumps_keeping_views
 from shmvec.collect.workers.backends import open_backend
-from shmvec.collect.workers.knobs import Knobs
 from shmvec.collect.workers.remote import Base, Harvest, Parcel, RemoteWorker, stop_all
 from shmvec.collect.workers.settings import Place, Settings, Spaces
 from shmvec.collect.workers.tally import Tally

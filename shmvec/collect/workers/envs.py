@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from shmvec.collect.fragment import map_leaves, object_array
+from shmvec.collect.columns import array_leaves, map_leaves, put_rows
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces
 from shmvec.engine.engine import Engine
 from shmvec.engine.results import Finals, Tables
@@ -51,7 +51,7 @@ class WorkerEnvs:
             settings.env_creator,
             dict(settings.env_config),
             settings.validate_env if place.validates and not rebuilds else None,
-            settings.horizon,
+            settings.max_steps,
             settings.video_folder and os.path.join(settings.video_folder, _video_name(place, rebuilds)),
             settings.video_every,
         )
@@ -100,26 +100,16 @@ class WorkerEnvs:
         return {a: View(obs["agents"][a], obs["flags"][:, ALIVE, k]) for k, a in enumerate(self._agents)}
 
 
-def take_rows(columns: Any, rows: Any) -> Any:
-    return map_leaves(lambda column: column[rows], columns)
-
-
-def put_rows(columns: Any, rows: Any, values: Any) -> None:
-    map_leaves(lambda column, value: column.__setitem__(rows, value), columns, values)
-
-
-def _outcome(agent: Hashable, k: int, joint: Any, past_horizon: Array, infos: list[Any]) -> Outcome:
+def _outcome(agent: Hashable, k: int, joint: Any, out_of_steps: Array, infos: list[Any]) -> Outcome:
     flags = joint["flags"][:, :, k]
     terminated = flags[:, TERMINATED]
-    truncated = flags[:, TRUNCATED] | (~terminated & (past_horizon | ~flags[:, ALIVE]))
+    truncated = flags[:, TRUNCATED] | (~terminated & (out_of_steps | ~flags[:, ALIVE]))
     own = [info.get(agent, {}) for info in infos]
     return Outcome(joint["agents"][agent], joint["rewards"][:, k], terminated, truncated, own)
 
 
 def _arrays(tree: Tree, obs: Any) -> Any:
-    """A batch from the engine, with object arrays for its leaves of no fixed size."""
-    parts = [leaf.pick(obs) for leaf in tree.leaves]
-    return tree.nest([object_array(part) if isinstance(part, tuple) else part for part in parts])
+    return tree.nest(array_leaves(tree, obs))
 
 
 def _read_infos(tables: Tables, rows: Rows, *flags: Array) -> tuple[list[Any], Finals | None]:
@@ -136,7 +126,7 @@ class _Recipe(NamedTuple):
     creator: Any
     config: dict[str, Any]
     validate: Callable[[Any], Any] | None
-    horizon: int | None
+    max_steps: int | None
     video_folder: str | None
     video_every: int
 
@@ -150,8 +140,8 @@ class _Recipe(NamedTuple):
         try:
             if self.validate is not None and vector_index == 0:
                 self.validate(created)
-            if self.horizon is not None:
-                env = gymnasium.wrappers.TimeLimit(env, self.horizon)
+            if self.max_steps is not None:
+                env = gymnasium.wrappers.TimeLimit(env, self.max_steps)
             if self.video_folder is not None and vector_index == 0:
                 env = gymnasium.wrappers.RecordVideo(
                     env, self.video_folder, lambda k: k % self.video_every == 0, disable_logger=True

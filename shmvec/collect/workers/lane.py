@@ -5,21 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.collect.fragment import Fragment, map_leaves
-from shmvec.collect.workers.envs import put_rows, take_rows
+from shmvec.collect.columns import blank, join, put_rows, take_rows
+from shmvec.collect.fragment import Fragment
 from shmvec.errors import MisfitError
 from shmvec.layout.tree import Array, Tree
-
-
-def join(parts: list[Any]) -> Any:
-    """Batches that are nested alike as one new batch."""
-    return map_leaves(lambda *columns: np.concatenate(columns), *parts)
-
-
-def blank(tree: Tree, count: int) -> Any:
-    return tree.nest(
-        [np.zeros((count, *leaf.shape), object if leaf.dtype is None else leaf.dtype) for leaf in tree.leaves]
-    )
 
 
 class Lane:

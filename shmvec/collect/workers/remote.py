@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from shmvec.cluster.resident import pack_call, unpack_reply
 from shmvec.collect.fragment import Fragment
+from shmvec.collect.policies.knobs import Knobs, write_knobs
+from shmvec.collect.randomness import derive_seed
 from shmvec.collect.workers.backends import Backend, Host
-from shmvec.collect.workers.knobs import Knobs, write_knobs
 from shmvec.collect.workers.settings import Place, Settings, Spaces
 from shmvec.collect.workers.streams import reseed_built, reseed_copy
 from shmvec.collect.workers.tally import Statistics, Tally
@@ -250,9 +251,10 @@ def stop_all(workers: list[RemoteWorker]) -> None:
 
 def _build(beat: Callable[[], None], packed_settings: bytes, place: Place) -> Worker:
     settings = WorkerCodec().loads(packed_settings)
-    reseed_copy(settings.policies, settings.derive_seed("policies", place.index, place.generation))
+    identity = settings.seed, place.index, place.generation
+    reseed_copy(settings.policies, derive_seed(*identity, "policies"))
     worker = Worker(settings, place, Tally(), beat=beat)
-    reseed_built([*worker.policies.values()], settings.derive_seed("built", place.index, place.generation))
+    reseed_built([*worker.policies.values()], derive_seed(*identity, "built"))
     return worker
 
 

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmvec.collect.columns import blank, join, put_rows, take_rows
 from shmvec.collect.fragment import Fragment
+from shmvec.collect.rewards import clipped
 from shmvec.collect.workers.acting import act, fit_actions
-from shmvec.collect.workers.envs import Outcome, View, WorkerEnvs, put_rows, take_rows
-from shmvec.collect.workers.lane import Lane, blank, join
+from shmvec.collect.workers.envs import Outcome, View, WorkerEnvs
+from shmvec.collect.workers.lane import Lane
 from shmvec.collect.workers.settings import Settings
 from shmvec.collect.workers.tally import EpisodeRecord, Tally
 from shmvec.layout.tree import Array, Tree, shape_of
@@ -111,14 +113,12 @@ class Run:
         rows, rewards = rows[where], outcome.rewards[where]
         terminated, truncated = outcome.terminated[where], outcome.truncated[where]
         lane.returns[rows] += rewards
-        if bound := float(self._settings.clip_rewards):
-            rewards = rewards.clip(-bound, bound)
         lane.record(
             rows,
             [outcome.infos[position] for position in where.tolist()],
             obs=obs,
             actions=actions,
-            rewards=rewards,
+            rewards=clipped(rewards, self._settings.reward_bound),
             terminated=terminated,
             truncated=truncated,
             extras=extras,

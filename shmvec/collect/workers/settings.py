@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import hashlib
 import inspect
-import numbers
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -51,8 +49,8 @@ class Settings:
     env_processes: int
     fragment_length: int
     batch_mode: str
-    horizon: int | None
-    clip_rewards: bool | float
+    max_steps: int | None
+    reward_bound: float | None
     clip_actions: bool
     rescale_actions: bool
     observation_filter: str | None
@@ -71,18 +69,13 @@ class Settings:
         _check_takes("env_creator", self.env_creator, "context")
         _check_takes("validate_env", self.validate_env, "env")
         _check_takes("policy_mapping_fn", self.policy_mapping_fn, "agent_id")
-        for name in "seed", "env_processes":
-            check_integer(name, getattr(self, name), 0)
+        check_integer("env_processes", self.env_processes, 0)
         for name in "envs_per_worker", "fragment_length", "video_every":
             check_integer(name, getattr(self, name), 1)
-        if self.horizon is not None:
-            check_integer("horizon", self.horizon, 1)
+        if self.max_steps is not None:
+            check_integer("max_steps", self.max_steps, 1)
         check_choice("batch_mode", self.batch_mode, "truncate_episodes", "complete_episodes")
         check_choice("observation_filter", self.observation_filter, None, "mean_std")
-        if not (isinstance(self.clip_rewards, numbers.Real) and float(self.clip_rewards) >= 0):
-            raise ValueError(
-                f"clip_rewards must be True, False or a positive bound, not {self.clip_rewards!r}"
-            )
         if not self.policies:
             raise ValueError("policies is empty; pass a policy, or a dict of them by id")
         for policy_id, policy in self.policies.items():
@@ -117,11 +110,6 @@ class Settings:
                 f"which of {list(self.policies)} is to play agent {agent!r}? Pass policy_mapping_fn"
             )
         return agent
-
-    def derive_seed(self, *parts: Any) -> int:
-        """32 bits that depend on the seed and on `parts`."""
-        text = " ".join(map(str, (self.seed, *parts)))
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest())
 
     def make_callbacks(self) -> dict[str, Callable[..., Any]]:
         given = self.callbacks() if isinstance(self.callbacks, type) else self.callbacks

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from shmvec.collect import weights as policy_weights
 from shmvec.collect.fragment import Fragment
+from shmvec.collect.policies import weights as policy_weights
+from shmvec.collect.randomness import SEED_LIMIT, GlobalStreams, derive_seed
 from shmvec.collect.workers.envs import WorkerEnvs
 from shmvec.collect.workers.lane import Lane
 from shmvec.collect.workers.run import Run
 from shmvec.collect.workers.settings import Place, Settings, Spaces, is_builder
-from shmvec.collect.workers.streams import RandomStreams
 from shmvec.collect.workers.tally import Tally, filtered_space
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Tree, shape_of
@@ -32,7 +32,7 @@ class Worker:
         #: By policy id: the number of the `sync_weights` call that its weights are from.
         self.weights_versions: dict[Hashable, int] = dict.fromkeys(settings.policies, 0)
         self._settings, self._place, self._tally, self._beat = settings, place, tally, beat
-        self._streams = RandomStreams(settings.derive_seed("worker", place.index, place.generation))
+        self._streams = GlobalStreams(derive_seed(settings.seed, "worker", place.index, place.generation))
         self._envs: WorkerEnvs | None = None
         self._run: Run | None = None
         self._builds = self._runs = self._steps = 0
@@ -150,8 +150,10 @@ class Worker:
                 f"no env or dataset tells the spaces of policy {policy_id!r}; pass it ready-built"
             )
         spaces = copy.deepcopy((self.observation_spaces[policy_id], self.action_spaces[policy_id]))
+        number = list(self._settings.policies).index(policy_id)  # An id's `repr` may hold its address.
         spaces[1].seed(
-            self._settings.derive_seed("space", self.worker_index, self._place.generation, policy_id)
+            derive_seed(self._settings.seed, "space", self.worker_index, self._place.generation, number)
+            % SEED_LIMIT
         )
         return policy(*spaces)
 
@@ -159,14 +161,14 @@ class Worker:
         envs, settings, index = self._ready_envs(), self._settings, self.worker_index
         # Envs are numbered through the set, so no two share a seed, and how they are split does not matter.
         numbers = [(index - 1) * envs.count + row for row in range(envs.count)]
-        base = settings.derive_seed("env", self._place.generation, self._runs)
+        base = derive_seed(settings.seed, "env", self._place.generation, self._runs)
         self._runs += 1
         lanes = []
         for agent in envs.spaces:
             policy_id = settings.policy_of(agent)
             tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
             lanes.append(Lane(agent, policy_id, tree, envs.count))
-        seeds = [(base + number) % 2**31 for number in numbers]
+        seeds = [(base + number) % SEED_LIMIT for number in numbers]
         return Run(settings, envs, seeds, lanes, self._tally, self._callbacks)
 
 

@@ -10,9 +10,12 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from shmvec.collect.fragment import Fragment
+from shmvec.collect.policies.knobs import KnobWatch
+from shmvec.collect.randomness import check_seed
+from shmvec.collect.rewards import reward_bound
 from shmvec.collect.workers.crew import Crew, Resources, finish_apply
-from shmvec.collect.workers.experience import SAMPLER, Inputs, Outputs
-from shmvec.collect.workers.knobs import KnobWatch
+from shmvec.collect.workers.inputs import SAMPLER, Inputs
+from shmvec.collect.workers.outputs import Outputs
 from shmvec.collect.workers.remote import RemoteWorker
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces, check_choice
 from shmvec.collect.workers.tally import EpisodeRecord, Tally
@@ -33,7 +36,7 @@ class WorkerSet:
         *,
         num_workers: int,
         backend: str = "local",
-        seed: int = 0,
+        seed: int | None = 0,
         env_config: Mapping[str, Any] | None = None,
         validate_env: Callable[[Any], Any] | None = None,
         envs_per_worker: int = 1,
@@ -41,7 +44,7 @@ class WorkerSet:
         local_env: bool = False,
         fragment_length: int = 200,
         batch_mode: str = "truncate_episodes",
-        horizon: int | None = None,
+        max_steps: int | None = None,
         clip_rewards: bool | float = False,
         clip_actions: bool = False,
         rescale_actions: bool = False,
@@ -64,18 +67,19 @@ class WorkerSet:
             raise TypeError(f"a WorkerSet does not take the option {refused[0]!r}")
         policies = dict(policies) if isinstance(policies, Mapping) else {"default": policies}
         to_train = policies if policies_to_train is None else policies_to_train
+        self.seed = check_seed(seed)
         self._settings = settings = Settings(
             env_creator=env_creator,
             policies=policies,
-            seed=seed,
+            seed=self.seed,
             env_config=dict(env_config or {}),
             validate_env=validate_env,
             envs_per_worker=envs_per_worker,
             env_processes=env_processes,
             fragment_length=fragment_length,
             batch_mode=batch_mode,
-            horizon=horizon,
-            clip_rewards=clip_rewards,
+            max_steps=max_steps,
+            reward_bound=reward_bound(clip_rewards),
             clip_actions=clip_actions,
             rescale_actions=rescale_actions,
             observation_filter=observation_filter,

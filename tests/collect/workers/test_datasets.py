@@ -44,7 +44,7 @@ def record(path, episodes, action=0):
 
 @pytest.mark.parametrize(("creator", "policy"), [(Nested, nested_policy), (cartpole, Noisy)])
 def test_what_is_read_equals_what_was_sampled_and_minari_agrees(creator, policy, tmp_path, monkeypatch):
-    with alone(creator, policy, output=tmp_path / "run-v1", fragment_length=4, horizon=5) as workers:
+    with alone(creator, policy, output=tmp_path / "run-v1", fragment_length=4, max_steps=5) as workers:
         sampled = [(workers.sample()[0], workers.sync_weights())[0] for _ in range(5)]
         assert workers.stats()["episodes_written"] == 4
     whole, reader = Fragment.concat(sampled), DatasetReader(tmp_path / "run-v1")
@@ -115,6 +115,19 @@ def test_what_cannot_be_stored_is_refused_and_changes_nothing(tmp_path):
         alone(lambda _: Nested(), nested_policy, input=tmp_path / "a")
     with pytest.raises(DatasetError, match="there is no dataset at"):
         alone(input=tmp_path / "nowhere")
+
+
+def test_steps_that_are_held_can_neither_change_nor_block_the_writer(tmp_path):
+    (episode,) = record(tmp_path / "source", 1)
+    head = dataclasses.replace(episode[:1], infos=[{"seen": [1]}])
+    with DatasetWriter(tmp_path / "copy", *SPACES) as writer:
+        for change in {"infos": [{"x": object()}]}, {"extras": {"a/b": np.ones(1)}}, {"agent_id": object()}:
+            with pytest.raises((TypeError, ValueError), match=r"cannot be stored|without a slash"):
+                writer.write(dataclasses.replace(head, **change))
+        writer.write(head)
+        head.infos[0]["seen"].append(2)
+        assert writer.write(episode[1:]) == 1
+    assert DatasetReader(tmp_path / "copy")[0].infos == [{"seen": [1]}, {}, {}]
 
 
 def test_a_writer_killed_at_any_point_loses_nothing_that_it_reported(tmp_path):

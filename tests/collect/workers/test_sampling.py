@@ -76,8 +76,8 @@ def test_complete_episodes_reach_the_length_and_stop_at_an_end():
 
 
 @pytest.mark.parametrize(("clip", "rewards"), [(True, [1, 1, 1]), (1.5, [1, 1.5, 1]), (False, [1, 2, 1])])
-def test_the_horizon_truncates_and_only_fragments_have_clipped_rewards(clip, rewards):
-    with alone(fragment_length=3, horizon=2, clip_rewards=clip) as workers:
+def test_max_steps_truncates_and_only_fragments_have_clipped_rewards(clip, rewards):
+    with alone(fragment_length=3, max_steps=2, clip_rewards=clip) as workers:
         (fragment,) = workers.sample()
         (episode,) = workers.finished_episodes()
         assert workers.finished_episodes() == []
@@ -146,6 +146,14 @@ def test_a_torch_module_gets_tensors_and_the_trainers_generators_are_left_alone(
     assert_same_fragments(one, other)
     own = torch.rand(1, generator=torch.Generator().manual_seed(1)).item()
     assert draws == (random.Random(1).random(), np.random.RandomState(1).rand(), own)
+
+
+def test_a_seed_that_was_drawn_repeats_the_run():
+    with (
+        alone(cartpole, Noisy, seed=None) as drawn,
+        alone(cartpole, Noisy, seed=np.int64(drawn.seed)) as again,
+    ):
+        assert_same_fragments(again.sample(), drawn.sample())
 
 
 def test_torch_policy_acts_on_each_row():
@@ -230,7 +238,7 @@ def test_videos_are_of_every_nth_episode_of_the_first_env(tmp_path):
     def creator(context):
         return gym.make("CartPole-v1", render_mode="rgb_array")
 
-    options = {"video_folder": tmp_path, "video_every": 2, "horizon": 3, "fragment_length": 10}
+    options = {"video_folder": tmp_path, "video_every": 2, "max_steps": 3, "fragment_length": 10}
     with alone(creator, lean, envs_per_worker=2, **options) as workers:
         workers.sample()
     videos = sorted(tmp_path.rglob("*.mp4"))
@@ -273,8 +281,8 @@ def test_agents_come_and_go_under_their_own_policies():
     assert wide.infos == [{"who": "wide"}] * 5
 
 
-def test_the_horizon_ends_every_agent():
-    with relay(fragment_length=1, horizon=3, batch_mode="complete_episodes") as workers:
+def test_max_steps_ends_every_agent():
+    with relay(fragment_length=1, max_steps=3, batch_mode="complete_episodes") as workers:
         ends = [(len(f), f.terminated[-1], f.truncated[-1]) for f in workers.sample()]
     assert ends == [(2, True, False), (2, False, True), (3, False, True)]
 
@@ -362,7 +370,7 @@ def test_a_stopped_set_refuses_work_and_keeps_its_policies():
 
 
 def test_slices_of_a_fragment_join_to_the_same_steps():
-    with alone(cartpole, Noisy, fragment_length=50, horizon=9) as workers:
+    with alone(cartpole, Noisy, fragment_length=50, max_steps=9) as workers:
         (whole,) = workers.sample()
 
     @given(st.sets(st.integers(1, 49), max_size=5))

@@ -1,6 +1,5 @@
-"""Where the fragments of a set come from in place of its envs, and where they are written."""
+"""Where the fragments of a set come from in place of its envs."""
 
-import contextlib
 import dataclasses
 import math
 import numbers
@@ -9,18 +8,17 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 import numpy as np
 
 from shmvec.collect.fragment import Fragment
+from shmvec.collect.randomness import derive_seed
 from shmvec.collect.workers.settings import Settings, Spaces
 from shmvec.collect.workers.worker import alike
 from shmvec.errors import DatasetError, UsageError
 
 if TYPE_CHECKING:
     from shmvec.collect.datasets.reader import DatasetReader
-    from shmvec.collect.datasets.writer import DatasetWriter
 
 SAMPLER = "sampler"
 
@@ -41,7 +39,7 @@ class Inputs:
                 f"the weights in input must be numbers of at least 0, not all 0, but are {weights}"
             )
         self._settings, self._shuffle = settings, shuffle
-        self._generator = np.random.default_rng(settings.derive_seed("input"))
+        self._generator = np.random.default_rng(derive_seed(settings.seed, "input"))
         self._readers: list[DatasetReader] = []
         self._sources = [self._open(each) for each in (mix if mix is given else [given])]
         self._chances = np.array(weights, np.float64) / sum(weights)
@@ -150,30 +148,3 @@ class _Replay:
         self._ready += (joined[stop - length : stop] for stop in range(length, total + 1, length))
         if rest := total % length:
             held.append(joined[-rest:])
-
-
-class Outputs:
-    """A dataset for each policy: at `path` for a single one, else in folders of `path`."""
-
-    def __init__(self) -> None:
-        self._writers: dict[Hashable, DatasetWriter] = {}
-
-    def open(self, path: str | os.PathLike[str], spaces: Spaces, several: bool, infos: bool) -> None:
-        from shmvec.collect.datasets.writer import DatasetWriter
-
-        for policy_id, pair in spaces.items():
-            folder = Path(path, f"{quote(str(policy_id), safe='')}-v0") if several else path
-            self._writers[policy_id] = DatasetWriter(folder, *pair, infos=infos)
-
-    @property
-    def episodes_written(self) -> int:
-        return sum(writer.episodes_written for writer in self._writers.values())
-
-    def write(self, fragments: list[Fragment]) -> None:
-        for policy_id, writer in self._writers.items():
-            writer.write(fragment for fragment in fragments if fragment.policy_id == policy_id)
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for writer in self._writers.values():
-                stack.callback(writer.close)

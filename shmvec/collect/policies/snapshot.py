@@ -25,11 +25,17 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space
 
-from shmvec.collect.overlap import keeping_views
+from shmvec.collect.policies.overlap import keeping_views
+from shmvec.collect.policies.reach import CODE, Variable, all_variables, is_library
+from shmvec.collect.policies.tensors import (
+    is_tensor,
+    reduce_module,
+    to_numpy,
+)
+from shmvec.collect.policies.watch import Watch
+from shmvec.collect.policies.weights import find_weights
 from shmvec.collect.randomness import Streams, is_generator, reseed
-from shmvec.collect.reach import CODE, Variable, all_variables, is_library
-from shmvec.collect.watch import Watch
-from shmvec.collect.weights import SharedBuffers, find_weights, is_tensor, is_torch_module, to_numpy
+from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
 from shmvec.engine.session import Session
 from shmvec.ipc.codec import RequestPickler, WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
@@ -58,9 +64,7 @@ class Snapshot:
                 f"the policy cannot be sent to the workers: {error}. It goes with all that it refers to, so "
                 "let it refer to the network alone, not to a trainer, a pool or an open file"
             ) from error
-        buffers: list[pickle.PickleBuffer] = []
-        outline = pickle.dumps(keeping_views(weights.arrays), 5, buffer_callback=buffers.append)
-        parts = [code.getvalue(), data.file.getvalue(), outline, *buffers]
+        parts = [code.getvalue(), data.file.getvalue(), *pickle_apart(keeping_views(weights.arrays))]
         shared = SharedBuffers.write(parts, "the policy")
         self.descriptor: Descriptor = shared.descriptor
         self._spans, self._version = shared.spans, next(_versions)
@@ -89,8 +93,8 @@ class _Copier:
 
     def __init__(self, shared: SharedBuffers, code: tuple[list[Any], list[Variable]] | None) -> None:
         if code is None:
-            pickled, _, outline, *buffers = shared.copies()
-            with _unpickling((), pickle.loads(outline, buffers=buffers)):
+            pickled, _, *weights = shared.copies()
+            with _unpickling((), unpickle_apart(weights)):
                 code = WorkerCodec().loads(bytes(pickled))
         self._shared, self._code, self._variables = shared, code[0], code[1]
         self._first: list[Any] | None = self._load()
@@ -121,8 +125,8 @@ class _Copier:
             self._first = first
 
     def _load(self) -> list[Any]:
-        _, data, outline, *buffers = self._shared.copies()
-        with _unpickling(self._code, pickle.loads(outline, buffers=buffers)):
+        _, data, *weights = self._shared.copies()
+        with _unpickling(self._code, unpickle_apart(weights)):
             load = pickle.Unpickler(io.BytesIO(data)).load
             return [load() for _ in range(len(self._variables) + 2)]
 
@@ -172,22 +176,10 @@ class _Weights:
             parameter = type(value) is self._tensor_types[1]
             reduced = _tensor, (index, dtype, parameter, value.requires_grad, vars(value))
         else:
-            return _reduce_module(value) if is_torch_module(value) else NotImplemented
+            return reduce_module(value)
         self.arrays.append(array)
         self._seen[id(value)] = value, reduced
         return reduced
-
-
-def _reduce_module(module: Any) -> Any:
-    """Scripted and parametrized modules refuse to be pickled the usual way."""
-    torch = sys.modules["torch"]
-    if isinstance(module, torch.jit.ScriptModule):
-        torch.jit.save(module, file := io.BytesIO())
-        file.seek(0)
-        return torch.jit.load, (file, "cpu")
-    if torch.nn.utils.parametrize.is_parametrized(module):
-        return object.__new__, (type(module),), vars(module)
-    return NotImplemented
 
 
 def _is_dense(tensor: Any) -> bool:

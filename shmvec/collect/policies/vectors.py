@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.collect.overlap import without_views
-from shmvec.collect.torch_policies import as_policy
-from shmvec.collect.weights import (
+from shmvec.collect.policies.overlap import without_views
+from shmvec.collect.policies.tensors import (
     assign,
-    find_weights,
     is_tensor,
     is_torch_module,
-    manages_own_weights,
     to_numpy,
 )
+from shmvec.collect.policies.weights import find_weights, manages_own_weights
+from shmvec.collect.torch_policies import as_policy
 from shmvec.layout.tree import Array
 
 

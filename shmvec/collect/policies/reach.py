@@ -19,7 +19,7 @@ _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
     site.getusersitepackages(),
-    str(Path(__file__).parent.parent),
+    str(Path(__file__).parents[2]),
 )
 
 

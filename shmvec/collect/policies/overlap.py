@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.collect.policies.tensors import (
+    reduce_module,
+)
 from shmvec.ipc.codec import RequestPickler
 from shmvec.layout.arena import CACHE_LINE
 from shmvec.layout.tree import Array
@@ -29,7 +32,7 @@ def keeping_views(arrays: Sequence[Array]) -> list[Any]:
 
 
 def dumps_keeping_views(value: Any) -> bytes:
-    """As `ParentCodec.dumps`, but the arrays in `value` that share memory still do once it is loaded."""
+    """As `ParentCodec.dumps`, but arrays that share memory still do once loaded, and any module pickles."""
     finder = _ViewPickler({})
     finder.dump_request(value)
     pairs = zip(finder.arrays, keeping_views(finder.arrays), strict=True)
@@ -105,4 +108,5 @@ class _ViewPickler(RequestPickler):
             return self._views[id(value)].__reduce__()
         if type(value) is np.ndarray and not value.dtype.hasobject:
             self.arrays.append(value)
-        return super().reducer_override(value)
+        reduced = reduce_module(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced

@@ -1,0 +1,72 @@
+"""The one walk over all that a policy holds, from which come its weights, plain values and generators."""
+
+import enum
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
+from types import FunctionType, MethodType, ModuleType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmvec.collect.policies.reach import is_library, variables
+
+#: Values that hold nothing, and that nothing can change in place.
+PLAIN = bool, int, float, str, NoneType, enum.Enum, np.number, np.bool_
+
+_CLOSED_PACKAGES = "builtins.", "gymnasium.", "gym.", "logging.", "torch.optim."
+
+
+class Part(NamedTuple):
+    """Something that a value refers to."""
+
+    name: Any  #: Its share of a dotted name, which may be "".
+    key: Any  #: Tells it from the other parts of that value, and is the same in a copy of it.
+    value: Any
+    write: Callable[[Any], None] | None = None  #: Puts another value in its place.
+
+
+def parts(value: Any) -> Iterator[Part]:
+    """The items of a container, the variables of code, or the attributes of any other object."""
+    if isinstance(value, Mapping):
+        mutable = isinstance(value, MutableMapping)
+        for key, item in value.items():
+            yield Part(key, key, item, partial(operator.setitem, value, key) if mutable else None)  # type: ignore[arg-type]
+    elif isinstance(value, list | tuple | deque):  # Numbers in these are mostly histories, which can be long.
+        yield from (Part(k, k, item) for k, item in enumerate(value) if not isinstance(item, PLAIN))
+    elif isinstance(value, MethodType):
+        yield from (Part("", key, getattr(value, key)) for key in ("__self__", "__func__"))
+    elif isinstance(value, partial):
+        yield from (Part("", key, getattr(value, key)) for key in ("func", "args", "keywords"))
+    elif isinstance(value, FunctionType | type):
+        for variable, held in variables(value):  # A class and its base may each have one of a name.
+            owner = getattr(variable.owner, "__qualname__", variable.owner.__name__)
+            yield Part(variable.name, (owner, variable.kind, variable.name), held, variable.set)
+    elif not (isinstance(value, ModuleType) or f"{type(value).__module__}.".startswith(_CLOSED_PACKAGES)):
+        yield from _attributes(value)
+
+
+def _attributes(value: Any) -> Iterator[Part]:
+    state: Any = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    for name, held in (in_dict or {}).items():  # Both writes go round a frozen class's `__setattr__`.
+        yield Part(name, name, held, partial(operator.setitem, vars(value), name))
+    for name, held in (in_slots or {}).items():
+        yield Part(name, name, held, partial(object.__setattr__, value, name))
+    if not is_library(type(value).__module__):
+        yield Part("", "__class__", type(value))
+
+
+def walk(policy: Any, parts_of: Callable[[Any], Iterable[Part]] = parts) -> Iterator[tuple[Part, ...]]:
+    """The way from `policy` to all that it holds, depth first. Only a plain value is reached twice."""
+    due: list[tuple[Part, ...]] = [(Part("", "", policy),)]
+    seen: dict[int, Any] = {}  # The value is kept so that its id stays its own.
+    while due:
+        way = due.pop()
+        if isinstance(value := way[-1].value, PLAIN):
+            yield way
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            yield way
+            due += reversed([(*way, part) for part in parts_of(value)])

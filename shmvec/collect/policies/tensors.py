@@ -1,0 +1,92 @@
+"""Between numpy and torch. Nothing here imports torch before the user has."""
+
+import io
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shmvec.layout.tree import Array
+
+
+def is_tensor(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
+def is_torch_module(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
+
+
+def to_numpy(value: Any) -> Array:
+    """An array or a tensor as an array, perhaps of the same memory. Floats that numpy lacks become float32,
+    which holds them exactly."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    try:
+        return np.asarray(value.numpy(force=True))
+    except TypeError:
+        return np.asarray(value.float().numpy(force=True))
+
+
+def copy_to_numpy(value: Any) -> Array:
+    return np.array(to_numpy(value))
+
+
+def assign(weight: Any, value: Any) -> None:
+    """Write into an array or a tensor, in place."""
+    if is_tensor(weight):
+        weight.detach().copy_(sys.modules["torch"].from_numpy(copy_to_numpy(value)))
+    else:
+        np.copyto(weight, to_numpy(value) if is_tensor(value) else value, casting="same_kind")
+
+
+def forward(module: Any, obs: Any, *, add_batch: bool = False, keep_integers: bool = False) -> Any:
+    """`module(obs)` without gradients, on tensors with the dtype and device of its first float parameter.
+
+    With `keep_integers` only floats take that dtype. Without, signed integers still stay integers for a
+    module with an embedding.
+    """
+    torch = sys.modules["torch"]
+    for like in module.parameters():
+        if like.is_floating_point():
+            break
+    else:
+        like = torch.empty(0)
+
+    def convert(part: Any) -> Any:
+        if not isinstance(part, np.ndarray):
+            if isinstance(part, Mapping):
+                return {key: convert(each) for key, each in part.items()}
+            if isinstance(part, tuple):
+                return tuple(map(convert, part))
+            if not isinstance(part, int | float | np.number | np.bool_ | list) and not is_tensor(part):
+                return part
+        array = np.array(
+            part, order="C"
+        )  # A copy: torch takes neither negative strides nor read-only memory.
+        if (kind := array.dtype.kind) == "O":
+            return part
+        tensor, dtype = torch.from_numpy(array[None] if add_batch else array), like.dtype
+        if kind != "f" and keep_integers:
+            dtype = tensor.dtype
+        elif kind == "i" and any(isinstance(each, torch.nn.Embedding) for each in module.modules()):
+            dtype = torch.int64
+        return tensor if tensor.dtype is dtype and like.is_cpu else tensor.to(like.device, dtype)
+
+    with torch.no_grad():
+        return module(convert(obs))
+
+
+def reduce_module(value: Any) -> Any:
+    """For a pickler's `reducer_override`: scripted and parametrized modules refuse the usual way."""
+    if not is_torch_module(value):
+        return NotImplemented
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.jit.ScriptModule):
+        torch.jit.save(value, file := io.BytesIO())
+        file.seek(0)
+        return torch.jit.load, (file, "cpu")
+    if torch.nn.utils.parametrize.is_parametrized(value):
+        return object.__new__, (type(value),), vars(value)
+    return NotImplemented
