@@ -86,7 +86,7 @@ class AgentVectorEnv(EngineOwner, VectorEnv):
         return self._rows.join(result)[0], self._infos(result)
 
     def step(self, actions: Any) -> Result:
-        result = self._games.finish(self._games.start_step(self._rows.split(actions)))
+        result = self._games.step(self._rows.split(actions))
         return *self._rows.join(result), self._infos(result)
 
     def render(self) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from shmvec.engine.factories import check_factories
 from shmvec.engine.results import Finals, Result, Tables
 from shmvec.engine.supervisor import Supervision
 from shmvec.envs import access
-from shmvec.envs.block import DISABLED
+from shmvec.envs.block import NEXT_STEP, SAME_STEP
 from shmvec.envs.multi_agent import ALIVE, OBSERVED, TERMINATED, TRUNCATED, JointEnv, on_parallel_env
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.fronts.prefetch import Prefetcher
@@ -50,8 +50,11 @@ class Games:
     def __init__(
         self, env_fns: Iterable[Callable[[], Any]], autoreset_mode: Any, options: Mapping[str, Any]
     ) -> None:
-        if getattr(autoreset_mode, "value", autoreset_mode) == DISABLED:
-            raise ValueError('autoreset_mode must be "SameStep" or "NextStep" for multi-agent envs')
+        if getattr(autoreset_mode, "value", autoreset_mode) not in (SAME_STEP, NEXT_STEP):
+            raise ValueError(
+                'autoreset_mode must be "SameStep" or "NextStep" for multi-agent envs, '
+                f"not {autoreset_mode!r}"
+            )
         if not isinstance(env_fns, Supervision):  # A server has joined its envs itself.
             env_fns = [functools.partial(JointEnv.build, factory) for factory in check_factories(env_fns)]
         self.engine = engine = Engine(env_fns, options, autoreset_mode=autoreset_mode, read_infos=_read)
@@ -74,16 +77,16 @@ class Games:
         self._started = True
         return self._round(result)
 
+    def step(self, actions: Mapping[Any, Any]) -> Round:
+        self._before_step()
+        return self._after_step(self.engine.step(actions))
+
     def start_step(self, actions: Mapping[Any, Any]) -> Flight:
-        if not self._started:
-            raise UsageError("the envs have no agents yet: call reset before step")
-        self._states.before_step()
+        self._before_step()
         return self.engine.start_step(actions)
 
     def finish(self, flight: Flight) -> Round:
-        result = self.engine.finish(flight)
-        self._states.after_step()
-        return self._round(result)
+        return self._after_step(self.engine.finish(flight))
 
     def states(self) -> list[Any]:
         return self._states.call()
@@ -100,6 +103,15 @@ class Games:
     def close(self) -> None:
         self.engine.close()
         self._states.close()
+
+    def _before_step(self) -> None:
+        if not self._started:
+            raise UsageError("the envs have no agents yet: call reset before step")
+        self._states.before_step()
+
+    def _after_step(self, result: Result) -> Round:
+        self._states.after_step()
+        return self._round(result)
 
     def _common_agents(self) -> list[Any]:
         lists: list[list[Any]] = self.engine.apply(access.get, [("possible_agents",)] * self.num_envs)

@@ -8,8 +8,7 @@ from gymnasium import Space
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from shmvec.engine.owner import EngineOwner
-from shmvec.envs import access
+from shmvec.engine.pool import EnvOwner
 from shmvec.fronts.agent_rows import AgentVectorEnv
 from shmvec.fronts.games import Games, Info, Round, vector_infos
 from shmvec.layout.tree import Array
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 ByAgent = dict[Any, Any]
 
 
-class MultiAgentVecEnv(EngineOwner):
+class MultiAgentVecEnv(EnvOwner):
     """N PettingZoo parallel envs, with `{agent: array[N, ...]}` in and out. See docs/multi-agent.md.
 
     Every result has every possible agent, with zeros where that agent is not in an env. An env is reset
@@ -73,7 +72,7 @@ class MultiAgentVecEnv(EngineOwner):
             raise TypeError(f"actions must be a dict with a batch for each agent, not {type(actions)}")
         for agent in actions:
             self._known(agent)
-        result = self._games.finish(self._games.start_step(actions))
+        result = self._games.step(actions)
         rewards, terminations, truncations = map(self._by_agent, result[1:4])
         return result.obs, rewards, terminations, truncations, self._infos(result)
 
@@ -89,18 +88,6 @@ class MultiAgentVecEnv(EngineOwner):
         """What each env renders."""
         return self.call("render")
 
-    def call(self, name: str, /, *args: Any, env_ids: Any = None, **kwargs: Any) -> list[Any]:
-        """Call a method of each env, or of the outermost wrapper that has it."""
-        return self._games.apply(access.call, (name, args, kwargs), env_ids)
-
-    def get_attr(self, name: str, env_ids: Any = None) -> list[Any]:
-        """A copy of each env's attribute, from the outermost wrapper that has it."""
-        return self._games.apply(access.get, (name,), env_ids)
-
-    def set_attr(self, name: str, value: Any, env_ids: Any = None) -> None:
-        """Give each env its own copy of `value`, on the layer that owns it. A restarted env gets it too."""
-        self._games.apply(access.set_on_owner, (name, value), env_ids, key=name)
-
     def as_vector_env(self) -> VectorEnv:
         """A Gymnasium `VectorEnv` over the same envs, with a row for each agent of each."""
         return AgentVectorEnv(self._games)
@@ -114,6 +101,9 @@ class MultiAgentVecEnv(EngineOwner):
     def close(self) -> None:
         """Give the envs 3 s in all to close, then kill what is left. Arrays already returned stay valid."""
         self._games.close()
+
+    def _apply(self, function: Callable[..., Any], args: Any, env_ids: Any, key: Any = None) -> list[Any]:
+        return self._games.apply(function, args, env_ids, key)
 
     def _known(self, agent: Any) -> Any:
         if agent not in self._action_spaces:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shmvec.engine.owner import EngineOwner
+from shmvec.engine.pool import EnvOwner
 from shmvec.engine.results import Tables
-from shmvec.envs import access
 from shmvec.envs.dialects import Adapter, GymEnv, Step, adapt, five_values
 from shmvec.errors import MisfitError
 from shmvec.fronts.wrapping import wrapping_engine
@@ -21,7 +20,7 @@ from shmvec.layout.tree import Array
 _NO_INFO: dict[str, Any] = {}
 
 
-class PlainVecEnv(EngineOwner):
+class PlainVecEnv(EnvOwner):
     """`n` envs with observations of `obs_dim` numbers and actions of `act_dim`. See docs/plain.md.
 
     Everything that it returns is the caller's to keep and to change.
@@ -51,14 +50,6 @@ class PlainVecEnv(EngineOwner):
         if self._reshapes and (actions := as_array(actions)).shape == (self.n, self.act_dim):
             actions = actions.reshape(self.n, *self._action_shape)
         return self._engine.step(actions)
-
-    def get_attr(self, name: str) -> list[Any]:
-        """A copy of each env's attribute."""
-        return self._engine.apply(access.get, [(name,)] * self.n)
-
-    def set_attr(self, name: str, value: Any) -> None:
-        """Give each env its own copy of `value`. It holds from the next step on, and across restarts."""
-        self._engine.apply(access.set_on_owner, [(name, value)] * self.n, key=name)
 
 
 class _Flat(Adapter):

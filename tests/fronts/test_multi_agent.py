@@ -44,7 +44,8 @@ def test_a_whole_run_equals_a_serial_one(name, num_workers, steps):
     serial = [ENVS[name]() for _ in range(3)]
     for index, env in enumerate(serial):
         env.reset(seed=4 + index)
-    with MultiAgentVecEnv([ENVS[name]] * 3, num_workers=num_workers) as envs:
+    start_method = "fork" if num_workers > 1 else None  # One clean interpreter shows as much as several.
+    with MultiAgentVecEnv([ENVS[name]] * 3, num_workers=num_workers, start_method=start_method) as envs:
         assert envs.possible_agents == serial[0].possible_agents
         for index, agent in enumerate(envs.possible_agents):
             assert envs.single_observation_space(agent) == serial[0].observation_space(agent)
@@ -121,7 +122,8 @@ def test_infos_that_name_no_agent_go_to_all():
 @pytest.mark.filterwarnings("ignore:.*(restart|replac)")
 @pytest.mark.parametrize(("mode", "alive"), [("SameStep", True), ("NextStep", False)])
 def test_a_restart_truncates_every_agent(mode, alive):
-    with MultiAgentVecEnv([Relay] * 2, autoreset_mode=mode, num_workers=2, max_restarts=1) as envs:
+    options = {"num_workers": 2, "max_restarts": 1, "start_method": "fork"}
+    with MultiAgentVecEnv([Relay] * 2, autoreset_mode=mode, **options) as envs:
         envs.reset(seed=0)
         envs.set_attr("length", 9)
         os.kill(envs.worker_pids[1], signal.SIGKILL)
@@ -183,6 +185,7 @@ def test_unfit_envs_are_refused(fns, message):
         MultiAgentVecEnv(fns, num_workers=0)
 
 
-def test_autoreset_cannot_be_disabled():
-    with pytest.raises(ValueError, match='"SameStep" or "NextStep"'):
-        MultiAgentVecEnv([Relay], autoreset_mode="Disabled")
+@pytest.mark.parametrize("mode", ["Disabled", "Soon"])
+def test_only_two_autoreset_modes_are_offered(mode):
+    with pytest.raises(ValueError, match=f'"SameStep" or "NextStep" for multi-agent envs, not .{mode}'):
+        MultiAgentVecEnv([Relay], autoreset_mode=mode)

@@ -46,7 +46,7 @@ def test_every_dialect_is_seeded_and_stepped():
 
 
 def test_set_attr_holds_from_the_next_step_and_across_a_restart():
-    with shmvec.PlainVecEnv([Robot] * 2, num_workers=1, max_restarts=1) as envs:
+    with shmvec.PlainVecEnv([Robot] * 2, num_workers=1, max_restarts=1, start_method="fork") as envs:
         assert envs.get_attr("task_name") == ["walk", "walk"]
         envs.reset()
         envs.set_attr("scale", 1e6)
@@ -56,6 +56,14 @@ def test_set_attr_holds_from_the_next_step_and_across_a_restart():
         assert truncated.all() and not terminated.any()
         assert_same(final, dict(enumerate(obs)))
         assert envs.get_attr("scale") == [1e6, 1e6]
+
+
+def test_calls_and_attributes_can_reach_some_envs():
+    with shmvec.PlainVecEnv([Robot] * 3, num_workers=0) as envs:
+        envs.set_attr("scale", 7.0, env_ids=[2, 0])
+        assert envs.get_attr("scale") == [7.0, Robot().scale, 7.0]
+        envs.call("__setattr__", "scale", 9.0, env_ids=1)
+        assert envs.get_attr("scale", [1, 2]) == [9.0, 7.0]
 
 
 def test_lists_and_float32_become_float64():
