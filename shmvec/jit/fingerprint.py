@@ -26,10 +26,9 @@ _LIBRARIES = {"builtins", "cmath", "math", "_operator", "operator", "numba", "nu
 # shmvec's own share of every kernel. numba itself watches loops.py.
 _SOURCES = "kernels.py", "streams.py", "trig.py"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, numba.types.Type)
-
-
-class _Opaque(Exception):
-    """A value whose effect on compiled code cannot be told from the outside."""
+# Stands for a value whose effect on compiled code cannot be told from the outside. The walk goes on past
+# it, since a global generator may come later.
+_OPAQUE = object()
 
 
 def fingerprint(function: FunctionType, *extras: Any) -> str | None:
@@ -37,9 +36,8 @@ def fingerprint(function: FunctionType, *extras: Any) -> str | None:
 
     Raises `ShmvecError` if the function draws from a global random generator.
     """
-    try:
-        parts = [*_function(function, [function]), *_value(extras, [])]
-    except _Opaque:
+    parts = [*_function(function, [function]), *_value(extras, [])]
+    if any(part is _OPAQUE for part in parts):
         return None
     parts += sys.version, numba.__version__, np.__version__
     parts += [Path(__file__).with_name(name).read_bytes() for name in _SOURCES]
@@ -67,12 +65,21 @@ def _code(code: CodeType, scope: dict[str, Any], seen: list[Any]) -> Iterator[An
         else:
             yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
     for name, value in _references(code, scope):
-        if isinstance(getattr(value, "__self__", None), np.random.RandomState | random.Random):
+        if _is_global_generator(value):
             raise ShmvecError(
-                f"{code.co_name} calls {name}, whose numbers all envs of a process share, so seeds would "
+                f"{code.co_name} uses {name}, whose numbers all envs of a process share, so seeds would "
                 "not reproduce; draw from the `rng` argument"
             )
         yield from _value(value, seen)
+
+
+def _is_global_generator(value: Any) -> bool:
+    """Most of their functions are methods of a hidden instance. The others are listed."""
+    if isinstance(getattr(value, "__self__", None), np.random.RandomState | random.Random):
+        return True
+    return any(
+        value is other for other in (random, np.random, np.random.ranf, np.random.sample, np.random.seed)
+    )
 
 
 def _references(code: CodeType, scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -91,8 +98,8 @@ def _references(code: CodeType, scope: dict[str, Any]) -> Iterator[tuple[str, An
 
 def _value(value: Any, seen: list[Any]) -> Iterator[Any]:
     if isinstance(value, enum.Enum):
-        raise _Opaque
-    if isinstance(value, np.ndarray | np.generic):
+        yield _OPAQUE
+    elif isinstance(value, np.ndarray | np.generic):
         yield repr(value.dtype), value.shape, hashlib.blake2b(value.tobytes()).digest()
     elif isinstance(value, _PLAIN):
         yield repr(value)
@@ -111,8 +118,8 @@ def _value(value: Any, seen: list[Any]) -> Iterator[Any]:
         yield repr(value)
     elif callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES:
         name = getattr(value, "__qualname__", None)
-        if getattr(sys.modules.get(value.__module__), str(name), None) is not value:
-            raise _Opaque  # An object that the library made for the user.
-        yield value.__module__, name
+        # One that is not found under its name was made by the library for the user.
+        found = getattr(sys.modules.get(value.__module__), str(name), None) is value
+        yield (value.__module__, name) if found else _OPAQUE
     else:
-        raise _Opaque
+        yield _OPAQUE

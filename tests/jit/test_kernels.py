@@ -3,6 +3,7 @@
 import collections
 import enum
 import os
+import random
 import types
 
 import numba
@@ -13,6 +14,8 @@ from gymnasium import spaces
 from shmvec import CompiledEnv, Pool, ShmvecError, sincos
 from shmvec.jit.fingerprint import fingerprint
 from tests.support import run_script
+
+Move = enum.IntEnum("Move", "UP DOWN")
 
 
 def reset(state, params, rng):
@@ -57,6 +60,19 @@ def global_draw(state, params, action, rng):
     return np.random.normal(), False
 
 
+def global_draw_after_an_enum(state, params, action, rng):
+    return Move.UP.value + np.random.normal(), False
+
+
+def global_draw_by_alias(state, params, action, rng):
+    return np.random.ranf(), False
+
+
+def global_generator_in_a_variable(state, params, action, rng):
+    source = random
+    return source.random(), False
+
+
 def imports(state, params, action, rng):
     import math
 
@@ -72,6 +88,9 @@ def imports(state, params, action, rng):
         ({"step": bad_operand}, r"(?s)add\(float64, .*state.x \+ \"one\""),
         ({"step": unknown_draw}, r"(?s)poisson.*`rng` has: random"),
         ({"step": global_draw}, r"np.random.normal.*draw from the `rng` argument"),
+        ({"step": global_draw_after_an_enum}, r"np.random.normal.*draw from the `rng` argument"),
+        ({"step": global_draw_by_alias}, r"np.random.ranf.*draw from the `rng` argument"),
+        ({"step": global_generator_in_a_variable}, r"uses random, .*draw from the `rng` argument"),
         ({"step": imports}, r"step does not compile.*IMPORT_NAME"),
         ({"step": lambda s, p, a, r: (False, 1.0)}, r"must return \(reward, terminated\)"),
         ({"step": lambda s, p, a, r: 1.0}, r"returns float64, but"),
@@ -125,14 +144,13 @@ def test_the_fingerprint_follows_constants_through_helpers_and_modules(build):
     assert digests == [fingerprint(build(value)) for value in values]
 
 
-@pytest.mark.parametrize("value", [plain_helper, enum.IntEnum("Move", "UP").UP, np, numba.vectorize(step)])
+@pytest.mark.parametrize("value", [plain_helper, Move.UP, np, numba.vectorize(step)])
 def test_what_cannot_be_seen_into_has_no_fingerprint(value):
     assert fingerprint(reading(value)) is None
 
 
 def test_an_env_without_a_fingerprint_still_runs():
-    move = enum.IntEnum("Move", "UP DOWN")
-    env = define(step=lambda state, params, action, rng: (move.DOWN.value, True))()
+    env = define(step=lambda state, params, action, rng: (Move.DOWN.value, True))()
     env.reset()
     assert env.step(0)[1:3] == (2.0, True)
 
@@ -143,25 +161,24 @@ def test_a_scripts_env_is_cached_on_disk_but_never_stale(tmp_path):
         from gymnasium import spaces
 
         def reset(state, params, rng):
-            state.x = 0.0
+            state.x = helpers.start()
 
         def step(state, params, action, rng):
-            return helpers.reward(), False
+            return 0.0, False
 
         env = shmvec.CompiledEnv(
             reset, step, observation_space=spaces.Box(0, 1), action_space=spaces.Discrete(2), state={"x": 0.0}
         )
         with shmvec.Pool([env] * 2, num_workers=helpers.WORKERS) as pool:
-            pool.reset()
-            print(pool.step([0, 0]).rewards[0], *(len(loop.stats.cache_hits) for loop in env._loops[:2]))
+            print(pool.reset().obs[0, 0], *(len(loop.stats.cache_hits) for loop in env._loops[:2]))
     """
     environ = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
 
-    def run(reward, workers):
+    def run(start, workers):
         helpers = f"import numba, numpy\nWORKERS = {workers}\n"
-        helpers += f"@numba.njit\ndef reward(): return numpy.full(1, {reward})[0]"  # It allocates.
+        helpers += f"@numba.njit\ndef start(): return numpy.full(1, {start})[0]"  # It allocates.
         (tmp_path / "helpers.py").write_text(helpers)
         return run_script(script, tmp_path, env=environ).split()
 
     assert run(1.5, workers=1) == ["1.5", "1", "1"]  # The parent finds what its worker compiled.
-    assert run(2.5, workers=0) == ["2.5", "1", "0"]
+    assert run(2.5, workers=0) == ["2.5", "0", "1"]
