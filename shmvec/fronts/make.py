@@ -63,7 +63,8 @@ def _factory(spec: registration.EnvSpec, kwargs: dict[str, Any], wrappers: Wrapp
     settings = spec.kwargs | kwargs
     settings.pop("disable_env_checker", None)
     # As in `gymnasium.make`, None is the registered limit and -1 is no limit.
-    if limit := settings.pop("max_episode_steps", None) or spec.max_episode_steps:
+    limit = settings.pop("max_episode_steps", None)
+    if (limit := spec.max_episode_steps if limit is None else limit) is not None:
         settings["max_episode_steps"] = None if limit == -1 else limit
     compiled: Callable[[], Any] = spec.entry_point.configured(**settings)
     if not wrappers:

@@ -61,12 +61,13 @@ def test_a_step_agrees_with_gymnasium(name, settings):
         actions = 1.5 * actions if actions.dtype.kind == "f" else actions  # Some are out of bounds.
         obs, rewards, terminated, truncated, infos = envs.step(actions)
         after = np.array([envs.get_attr(field) for field in STATES[name]]).T
+    want = []
     for env in range(count):
         theirs.reset()
         theirs.state = states[env]
         want_obs, want_reward, want_terminated, *_ = theirs.step(actions[env])
-        assert_close([*obs[env], rewards[env], *after[env]], [*want_obs, want_reward, *theirs.state])
-        assert terminated[env] == want_terminated
+        want.append([*want_obs, want_reward, *theirs.state, want_terminated])
+    assert_close(np.column_stack([obs, rewards, after, terminated]), want)
     assert terminated.any() == (name != "Pendulum-v1")
     assert not truncated.any() and infos == {}
 
@@ -76,14 +77,16 @@ def test_an_episode_follows_gymnasium_to_its_end(name):
     """Gymnasium is put on the same state before each step, since a swinging arm amplifies rounding."""
     mine, theirs = CompiledEnv.builtin(f"shmvec/{name}")(), gym.make(name)
     mine.reset(seed=1), theirs.reset(), theirs.action_space.seed(1)
-    flags = [False]
+    flags, got, want = [False], [], []
     while not any(flags):
         theirs.unwrapped.state = np.array([getattr(mine, field) for field in STATES[name]])
         action = theirs.action_space.sample()
         obs, reward, *flags, _ = mine.step(action)
         want_obs, want_reward, *want_flags, _ = theirs.step(action)
-        assert_close([*obs, reward], [*want_obs, want_reward])
+        got.append([*obs, reward])
+        want.append([*want_obs, want_reward])
         assert flags == want_flags
+    assert_close(got, want)
 
 
 @each_env
@@ -164,6 +167,8 @@ def test_bad_ids_and_settings_are_refused():
         make_vec("shmvec/CartPole-v9", 2)
     with pytest.raises(TypeError, match=r"unknown setting 'gravity'.*'g'"):
         make_vec("shmvec/Pendulum-v1", 2, gravity=1.0)
+    with pytest.raises(ValueError, match="max_episode_steps must be an integer from 1"):
+        make_vec("shmvec/Pendulum-v1", 2, max_episode_steps=0)
     with pytest.raises(ValueError, match="draw nothing"):
         make_vec("shmvec/Pendulum-v1", 2, render_mode="human")
 
