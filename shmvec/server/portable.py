@@ -96,7 +96,7 @@ def _approximate(value: Any, writer: "_Writer") -> Any:
         with contextlib.suppress(Exception):
             return writer.encode(as_array(value))
     base: Any
-    for base in (int, float, bytes, list, tuple):
+    for base in (int, float, complex, bytes, bytearray, list, tuple, set, frozenset):
         if isinstance(value, base):
             return writer.encode(base(value))
     if isinstance(value, str):
@@ -113,7 +113,8 @@ class _Writer:
         self._otherwise = otherwise
         self._blobs: list[bytes] = []
         self._size = 0
-        self._spaces: dict[int, int] = {}  # A thousand envs share one space, whose bounds may be images.
+        # A thousand envs share one space, whose bounds may be images. Holding it keeps its id unique.
+        self._spaces: dict[int, tuple[int, Space[Any]]] = {}
 
     def payload(self, value: Any) -> bytes:
         try:
@@ -151,8 +152,9 @@ class _Writer:
             return "dtype", dtype_to_descr(value)
         if isinstance(value, Space):
             if id(value) in self._spaces:
-                return "same_space", self._spaces[id(value)]
-            self._spaces[id(value)] = number = len(self._spaces)
+                return "same_space", self._spaces[id(value)][0]
+            number = len(self._spaces)
+            self._spaces[id(value)] = number, value
             return "space", number, *describe_space(value)
         if kind is np.random.Generator:
             return "generator", value.bit_generator.state

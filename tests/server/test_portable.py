@@ -134,6 +134,21 @@ def test_what_cannot_cross_is_marked_one_way_and_refused_the_other():
         TRAINER.dumps(loop)
 
 
+@pytest.mark.parametrize("value", [1, 0.5, 2j, "a", b"a", bytearray(1), [1], (1,), {1}, frozenset([1])])
+def test_a_subclass_of_a_built_in_type_reaches_the_trainer_as_that_type(value):
+    assert_same(to_trainer(type("Own", (type(value),), {})(value)), value)
+
+
+def test_spaces_that_are_made_on_the_fly_are_not_taken_for_each_other():
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            return spaces.Discrete(key)
+
+    sizes = range(1, 20)
+    got = to_trainer([Lazy({size: None}) for size in sizes])
+    assert got == [{size: spaces.Discrete(size)} for size in sizes]
+
+
 def test_a_tag_of_a_later_release_says_to_upgrade():
     with pytest.raises(shmvec.ShmvecError, match=r"'quaternion'.* upgrade shmvec here"):
         TRAINER.loads(payload('["quaternion",1]'))
