@@ -1,4 +1,4 @@
-"""Argument types that the commands share."""
+"""Argument types that the commands share, and the error for a wrong command line."""
 
 from __future__ import annotations
 
@@ -7,6 +7,12 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
+
+from shmvec.errors import ShmvecError
+
+
+class BadUsage(ShmvecError):
+    """The command line is wrong in itself, whatever the env and the machine. The exit status is 2."""
 
 
 def whole_number(minimum: int) -> Callable[[str], int]:

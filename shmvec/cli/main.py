@@ -6,7 +6,7 @@ A subcommand is one line in `COMMANDS` and the module of that name in this folde
     def run(args: argparse.Namespace) -> Report
 
 It gets `--json` unless it sets `JSON = False`, and then `run` may return None. It reports a problem by
-raising `ShmvecError`. Only the chosen module is imported.
+raising `ShmvecError`, or `BadUsage` if the command line is at fault. Only the chosen module is imported.
 """
 
 from __future__ import annotations
@@ -20,11 +20,12 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 from rich.console import Console
 
+from shmvec import __version__
+from shmvec.cli.arguments import BadUsage
 from shmvec.cli.report import Report
 from shmvec.errors import ShmvecError
 
@@ -37,13 +38,9 @@ COMMANDS = {
 }
 
 
-class _UsageError(ShmvecError):
-    pass
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _UsageError(f"{message} (see `{self.prog} --help`)")
+        raise BadUsage(f"{message} (see `{self.prog} --help`)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             report: Report | None = args.run(args)
     except KeyboardInterrupt:
         return _fail("interrupted", 130, words)
-    except _UsageError as error:
+    except BadUsage as error:
         return _fail(str(error), 2, words)
     except ShmvecError as error:
         return _fail("\n".join([str(error), *getattr(error, "__notes__", ())]), 1, words)
@@ -73,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="shmvec", description="A shared-memory env server.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"shmvec {version('shmvec')}")
+    parser.add_argument("--version", action="version", version=f"shmvec {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from shmvec.cli.arguments import duration
+from shmvec.cli.arguments import BadUsage, duration
 from shmvec.cli.report import Report
 from shmvec.cli.serve import server_name
 from shmvec.errors import ShmvecError
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report | None:
     if args.watch and args.json:
-        raise ShmvecError("--json prints one object, so it cannot go with --watch; run it in a loop")
+        raise BadUsage("--json prints one object, so it cannot go with --watch; run it in a loop")
     readings = _readings(args.name, args.interval, lasting=args.watch)
     if not args.watch:
         servers = next(readings)
@@ -89,14 +89,8 @@ def with_rates(now: Status, before: Status | None) -> Status:
             totals["load"] = statistics.fmean(worker["load"] for worker in workers)
     totals |= {key: sum(worker[key] for worker in workers) for key in ("steps", "restarts")}
     state = "loading" if now["loading"] else "attached" if now["trainer"] else "waiting"
-    return (
-        {key: value for key, value in now.items() if key != "loading"}
-        | totals
-        | {
-            "state": state,
-            "workers": workers,
-        }
-    )
+    kept = {key: value for key, value in now.items() if key != "loading"}
+    return kept | totals | {"state": state, "workers": workers}
 
 
 def _view(servers: list[Status], name: str | None) -> RenderableType:

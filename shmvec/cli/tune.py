@@ -8,19 +8,14 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
-
 from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.lineup import describe_machine, installed_versions
-from shmvec.cli.loading import ENV_HELP, factory_source, load_gymnasium_factory
-from shmvec.cli.measure import figure
+from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
 from shmvec.cli.report import Report, progress
-from shmvec.cli.search import CLOSE, MOST_IN_A_RACE, Grid, Setting, halvings, search
-from shmvec.cli.sizing import EnvCost, load_warnings, other_load, probe
+from shmvec.cli.search import MOST_IN_A_RACE, Grid, Setting, halvings, search
+from shmvec.cli.sizing import EnvCost, other_load, probe
 from shmvec.cli.trials import Trials
+from shmvec.cli.tune_view import code, describe
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 
@@ -29,7 +24,6 @@ SECONDS = 45.0
 
 _SLICES = 300  # How many would fill the budget.
 _STARTS = 25  # The budget must cover starting the largest pool this often.
-_ROWS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -112,54 +106,3 @@ def _guess(grid: Grid, cost: EnvCost, cores: int, trials: Trials, seconds: float
     allowed = [s for s in options if trials.allows(s) and trials.start_seconds(s) <= seconds / 5]
     allowed = allowed or [s for s in options if s.num_workers <= cores]
     return min(allowed, key=lambda setting: abs(math.log(setting.num_workers / enough)))
-
-
-def code(env: str, setting: Setting) -> str:
-    """The imports, and on the last line the statement that makes the pool."""
-    imports, factory = factory_source(env)
-    arguments = f"[{factory}] * {setting.num_envs}, num_workers={setting.num_workers}"
-    if setting.lockstep:
-        line = f"envs = shmvec.ShmVectorEnv({arguments})"
-    else:
-        line = f"pool = shmvec.Pool({arguments}, batch_size={setting.batch_size})"
-    return "\n".join([*(f"import {module}" for module in dict.fromkeys([*imports, "shmvec"])), line])
-
-
-def describe(data: dict[str, Any]) -> RenderableType:
-    best, lockstep, cores = data["best"], data["best_lockstep"], data["machine"]["cores"]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in "envs", "workers", "batch", "steps/s", "":
-        table.add_column(heading, justify="right" if heading else "left")
-    marks = {_setting(lockstep): "best in lockstep", _setting(best): "best"}
-    for place, row in enumerate(data["tried"]):
-        setting = _setting(row)
-        if place < _ROWS or setting in marks or not setting.num_workers:
-            mark = marks.get(setting, "" if setting.num_workers else "in-process")
-            cells = *map(str, setting), figure(row["steps_per_second"]), mark
-            table.add_row(*cells, style="bold" if setting in marks else None)
-
-    notes = [f"Of settings within {1 - CLOSE:.0%} of the fastest, the simplest is chosen."]
-    notes += [f"{_setting(row)} failed: {row['error']}" for row in data["failed"]]
-    notes += load_warnings(data["other_load"])
-    if len(data["tried"]) == 1:
-        notes.append("There was time for only one setting; raise --seconds to compare it with others.")
-    if not best["num_workers"]:
-        notes.append("Staying in-process wins: workers would cost more than they save.")
-    elif best["num_workers"] > cores:
-        notes.append(f"More workers than the {cores} cores win, because the envs' waits then overlap.")
-    # Code is never folded: a broken line would not paste.
-    parts: list[RenderableType] = [*notes, "", Text(best["code"], no_wrap=True, overflow="ignore")]
-    if lockstep != best:
-        share = lockstep["steps_per_second"] / best["steps_per_second"]
-        parts += [
-            "",
-            f"That is for `send` and `recv`. As a Gymnasium vector env, at {share:.0%} of the speed:",
-            "",
-        ]
-        parts.append(Text(lockstep["code"].rpartition("\n")[2], no_wrap=True, overflow="ignore"))
-    title = f"{data['env']}: {len(data['tried'])} settings in {data['seconds']:.0f} s, {cores} cores"
-    return Group(title, table, *parts)
-
-
-def _setting(row: dict[str, Any]) -> Setting:
-    return Setting(*(row[field] for field in Setting._fields))

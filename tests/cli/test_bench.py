@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from shmvec.cli import bench, bench_view
-from shmvec.cli.bench import make_plan
+from shmvec.cli.arguments import BadUsage
+from shmvec.cli.bench_plan import make_plan
 from shmvec.cli.lineup import LABELS, SB3
 from shmvec.cli.loading import load_factory
 from shmvec.cli.main import main
@@ -87,6 +88,7 @@ def test_table_shows_every_row_and_advises(finished, monkeypatch, capsys, faster
         ([], 2, "ENV"),
     ],
 )
+@pytest.mark.usefixtures("forked_hosts")
 def test_bad_input_gives_one_line_and_one_object(capfd, words, status, expected):
     assert main(["bench", *words, "--json"]) == status
     out, err = capfd.readouterr()
@@ -94,6 +96,7 @@ def test_bad_input_gives_one_line_and_one_object(capfd, words, status, expected)
     assert json.loads(out) == {"error": err.removeprefix("shmvec: ").strip()}
 
 
+@pytest.mark.usefixtures("forked_hosts")
 def test_an_env_that_raises_shows_its_traceback(capfd):
     assert main(["bench", f"{ENVS}:raises"]) == 1
     err = capfd.readouterr().err
@@ -154,5 +157,5 @@ def test_contenders_that_would_swamp_the_machine_are_skipped():
 def test_what_cannot_work_is_refused():
     with pytest.raises(ShmvecError, match=r"GiB.*smaller --num-envs"):
         plan(num_envs=10**9)
-    with pytest.raises(ShmvecError, match="--workers 3 is more than the 2 envs"):
+    with pytest.raises(BadUsage, match="--workers 3 is more than the 2 envs"):
         plan(num_envs=2, workers=3)

@@ -54,6 +54,7 @@ def test_figures():
     assert [figure(x) for x in (0.9123, 1.5, 12.34, 45678.9)] == ["0.912", "1.50", "12.3", "45,679"]
 
 
+@pytest.mark.usefixtures("forked_hosts")
 def test_a_contender_that_raises_dies_or_hangs_loses_only_its_row():
     def holding(contender):
         return partial(contextlib.nullcontext, contender)
@@ -89,20 +90,23 @@ def test_the_ceilings_count_exactly_the_work_done(tmp_path):
     assert counted == 3 * timed_rounds
 
 
+@pytest.mark.usefixtures("forked_hosts")
 def test_an_env_that_raises_does_not_leave_the_barrier_spinning():
     with ceilings([Sleeper, partial(Sleeper, -1)]) as bounds, pytest.raises(HostError, match="sleep length"):
         bounds["lockstep_ceiling"](0.01)
 
 
 def test_time_split_sees_a_slow_worker():
-    with contenders.shm_vector_env([Sleeper, partial(Sleeper, 0.1)], num_workers=2) as contender:
+    fns = [Sleeper, partial(Sleeper, 0.1)]
+    with contenders.shm_vector_env(fns, num_workers=2, start_method="fork") as contender:
         split = contender.time_split(0.3)
     assert sum(split.values()) == pytest.approx(1)
     assert split["waiting"] == pytest.approx(split["env"], rel=0.3)  # One works, and one waits as long.
 
 
 def test_first_ready_turns_do_not_count_steps_made_between_them():
-    with contenders.first_ready_pool([partial(Sleeper, 0.02)] * 4, 2, num_workers=1) as contender:
+    fns = [partial(Sleeper, 0.02)] * 4
+    with contenders.first_ready_pool(fns, 2, num_workers=1, start_method="fork") as contender:
         contender(0)
         time.sleep(0.1)  # All four finish meanwhile; counted, they would come at thousands a second.
         assert contender(0).rate < 500

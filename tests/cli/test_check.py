@@ -22,12 +22,15 @@ def check(capfd):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "HalfCheetah-v5", "ALE/Pong-v5"])
-def test_sound_envs_pass(check, env):
+def test_sound_envs_pass(check, env, request):
+    if env != "CartPole-v1":
+        request.getfixturevalue("forked_hosts")
     status, data = check(env)
     assert (status, data["errors"], data["steps"]) == (0, 0, 50)
     assert {result for name, result in data["checks"].items() if name != "resets"} == {"ok"}
 
 
+@pytest.mark.usefixtures("forked_hosts")
 def test_another_dialect_passes_without_gymnasiums_checker(check):
     status, data = check(f"{ENVS}:OldGym", "--strict")
     assert (status, data["checks"]["shared state"], data["checks"]["gymnasium"]) == (0, "ok", "skipped")
@@ -48,7 +51,9 @@ def test_another_dialect_passes_without_gymnasiums_checker(check):
         ("not_an_env", "factory", "returned a dict"),
     ],
 )
-def test_each_planted_error_is_found(check, env, name, problem):
+def test_each_planted_error_is_found(check, env, name, problem, request):
+    if env != "GlobalRandom":  # Two forks would draw the same numbers.
+        request.getfixturevalue("forked_hosts")
     status, data = check(f"{ENVS}:{env}")
     errors = [finding for finding in data["findings"] if finding["severity"] == "error"]
     assert status == 1
@@ -57,12 +62,14 @@ def test_each_planted_error_is_found(check, env, name, problem):
     assert errors[0]["fix"]
 
 
+@pytest.mark.usefixtures("forked_hosts")
 def test_a_hang_is_an_error_and_the_rest_is_skipped(check):
     status, data = check(f"{ENVS}:Hangs", "--timeout", "1")
     assert (status, data["checks"]["seeds"]) == (1, "skipped")
     assert "no answer within 1 s" in data["findings"][0]["problem"]
 
 
+@pytest.mark.usefixtures("forked_hosts")
 def test_warnings_are_printed_with_their_fixes_and_fail_only_a_strict_run(check, capfd, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     assert main(["check", f"{ENVS}:unpicklable", "--steps", "30"]) == 0

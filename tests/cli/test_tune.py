@@ -106,6 +106,7 @@ def test_every_setting_is_valid_and_can_be_reached(cores, most):
     assert all(s.lockstep for s in Grid([most], cores, first_ready=False).settings)
 
 
+@pytest.mark.usefixtures("forked_hosts")
 def test_real_pools_count_their_steps_and_pay_for_the_policy():
     """Bounds that no machine can pass: sleeping takes as long as it takes, and so does the policy."""
     cost = EnvCost(0, 0, 0.0, 0.02)
@@ -159,6 +160,7 @@ def test_code_for_ids_runs(env):
         (["CartPole-v1", "--policy-latency", "2ms"], 2, "expected a number of seconds"),
     ],
 )
+@pytest.mark.usefixtures("forked_hosts")
 def test_bad_input(capfd, words, status, expected):
     assert main(["tune", *words, "--json"]) == status
     assert expected in json.loads(capfd.readouterr().out)["error"]
