@@ -22,7 +22,7 @@ def test_rows_of_a_real_env_equal_a_serial_run():
     make = partial(simple_spread_v4.parallel_env, max_cycles=5, continuous_actions=True)
     serial = [make(), make()]
     first = [obs for index, env in enumerate(serial) for obs in env.reset(seed=3 + index)[0].values()]
-    with MultiAgentVecEnv([make] * 2, num_workers=2).as_vector_env() as rows:
+    with MultiAgentVecEnv([make] * 2, num_workers=2, start_method="fork").as_vector_env() as rows:
         assert isinstance(rows, gym.vector.VectorEnv)
         assert (rows.num_envs, rows.single_action_space) == (6, serial[0].action_space("agent_0"))
         assert_same(rows.reset(seed=3)[0], np.stack(first))
@@ -72,7 +72,7 @@ def test_gymnasiums_wrappers_take_the_rows():
 
 
 def test_the_sb3_view_follows_the_vec_env_contract():
-    with MultiAgentVecEnv(RELAYS, num_workers=2).as_sb3() as rows:
+    with MultiAgentVecEnv(RELAYS, num_workers=2, start_method="fork").as_sb3() as rows:
         assert isinstance(rows, VecEnv)
         assert (rows.num_envs, rows.render_mode, rows.metadata["render_fps"]) == (6, None, 7)
         monitor = VecMonitor(rows)

@@ -114,7 +114,7 @@ def test_keywords_reach_the_policy_and_callbacks_run_in_order():
 
 def test_envs_get_exactly_the_keys_that_the_policy_returned():
     actions = {"move": np.ones((2, 2)), "bonus": np.array([10, 20]), "reset": np.ones(2, bool)}
-    with shmvec.Driver(corridors(2), options={"num_workers": 1}) as driver:
+    with shmvec.Driver(corridors(2), options={"num_workers": 1, "start_method": "fork"}) as driver:
         log = recording(driver)
         driver(lambda carry, obs: (carry, actions, {}), steps=4)
         driver(policy, steps=4)
@@ -197,7 +197,7 @@ def test_an_interrupted_step_leaves_no_gap_inside_an_episode():
             time.sleep(0.3)
         return {}
 
-    with shmvec.Driver([partial(Corridor, 5, interrupt_once)]) as driver:
+    with shmvec.Driver([partial(Corridor, 5, interrupt_once)], options={"start_method": "fork"}) as driver:
         log = recording(driver)
         with pytest.raises(KeyboardInterrupt):
             driver(policy, steps=np.inf)
@@ -206,7 +206,7 @@ def test_an_interrupted_step_leaves_no_gap_inside_an_episode():
 
 
 def test_a_restarted_env_begins_a_new_episode():
-    with shmvec.Driver([partial(Corridor, 5)], options={"max_restarts": 1}) as driver:
+    with shmvec.Driver([partial(Corridor, 5)], options={"max_restarts": 1, "start_method": "fork"}) as driver:
         log = recording(driver)
         driver(policy, steps=2)
         os.kill(driver.worker_pids[0], signal.SIGKILL)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +16,9 @@ from shmvec import ShmVecEnv, UsageError
 from shmvec.engine.link import Request
 from tests.fronts.sb3_envs import Busy, Masked, Paying
 from tests.support import Counter, assert_same, counters
+
+#: For the tests to which the start of a worker is nothing but a wait.
+forked = partial(ShmVecEnv, start_method="fork")
 
 
 def subproc(fns):
@@ -32,9 +36,9 @@ def record(envs, steps):
     return log
 
 
-@pytest.mark.parametrize("num_workers", [0, 1, 3])
-def test_a_whole_run_equals_subproc(num_workers):
-    with ShmVecEnv([Busy] * 5, num_workers=num_workers) as ours, subproc([Busy] * 5) as theirs:
+@pytest.mark.parametrize(("num_workers", "start"), [(0, None), (1, None), (3, "fork")])
+def test_a_whole_run_equals_subproc(num_workers, start):
+    with ShmVecEnv([Busy] * 5, start, num_workers=num_workers) as ours, subproc([Busy] * 5) as theirs:
         assert isinstance(ours, VecEnv)
         for name in "num_envs", "observation_space", "action_space", "render_mode", "metadata", "reset_infos":
             assert getattr(ours, name) == getattr(theirs, name)
@@ -51,7 +55,7 @@ def test_real_envs_equal_subproc(env_id):
     def make():
         return gym.wrappers.TransformReward(gym.make(env_id, max_episode_steps=9), lambda r: r * 1.0)
 
-    with ShmVecEnv([make] * 3, num_workers=1) as ours, subproc([make] * 3) as theirs:
+    with forked([make] * 3, num_workers=1) as ours, subproc([make] * 3) as theirs:
         assert_same(record(ours, 30), record(theirs, 30))
 
 
@@ -89,7 +93,7 @@ def test_attributes_and_methods_equal_subproc():
             envs.env_is_wrapped(RecordEpisodeStatistics),
         ]
 
-    with ShmVecEnv(fns, num_workers=2) as ours, subproc(fns) as theirs:
+    with forked(fns, num_workers=2) as ours, subproc(fns) as theirs:
         assert calls(ours) == calls(theirs)
 
 
@@ -111,7 +115,7 @@ def test_a_wrapper_class_of_the_caller_is_recognised():
 
 
 def test_mistakes_are_named_and_cost_nothing():
-    with ShmVecEnv(counters(3), num_workers=2) as envs:
+    with forked(counters(3), num_workers=2) as envs:
         envs.reset()
         with pytest.raises(AttributeError, match="'missing'"):
             envs.get_attr("missing")
@@ -140,7 +144,7 @@ def test_dict_actions_come_as_a_list():
 
 
 def test_calls_and_resets_during_a_step_get_their_own_replies():
-    with ShmVecEnv(counters(2), num_workers=2) as envs:
+    with forked(counters(2), num_workers=2) as envs:
         envs.reset()
         envs.step_async([1, 1])
         assert envs.waiting
@@ -172,12 +176,12 @@ def test_images_need_the_render_mode():
 def test_render_modes_must_agree():
     fns = [lambda mode=mode: gym.make("CartPole-v1", render_mode=mode) for mode in (None, "rgb_array")]
     with pytest.raises(AssertionError, match="render_mode"):
-        ShmVecEnv(fns, num_workers=1)
+        forked(fns, num_workers=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*(restart|replac)")
 def test_a_restart_is_a_time_limit_and_keeps_attributes_and_masks():
-    with ShmVecEnv([Masked] * 2, num_workers=2, max_restarts=1) as envs:
+    with forked([Masked] * 2, num_workers=2, max_restarts=1) as envs:
         envs.set_attr("level", 3)
         envs.reset()
         envs.step(np.argmax(envs.env_method("action_masks"), axis=1))
@@ -192,7 +196,7 @@ def test_a_restart_is_a_time_limit_and_keeps_attributes_and_masks():
 
 @pytest.mark.parametrize(("num_workers", "form"), [(0, np.asarray), (2, np.asarray), (1, np.ndarray.tolist)])
 def test_masks_come_with_the_step(num_workers, form, monkeypatch):
-    with ShmVecEnv([Masked] * 3, num_workers=num_workers) as envs:
+    with (forked if num_workers > 1 else ShmVecEnv)([Masked] * 3, num_workers=num_workers) as envs:
         envs.set_attr("form", form)
         obs = envs.reset()
         masks = envs.env_method("action_masks")
@@ -212,7 +216,7 @@ def test_masks_come_with_the_step(num_workers, form, monkeypatch):
 
 
 def test_masks_are_never_stale():
-    with ShmVecEnv([Masked] * 3, num_workers=2) as envs:
+    with forked([Masked] * 3, num_workers=2) as envs:
 
         def step():
             return envs.step(np.argmax(envs.env_method("action_masks"), axis=1))[0] > 0

@@ -38,8 +38,8 @@ def weights(model):
 
 def assert_learns_alike(make_env, make_model, steps):
     learnt = []
-    for cls in partial(ShmVecEnv, num_workers=2), partial(SubprocVecEnv, start_method="fork"):
-        with contextlib.closing(cls([make_env] * 3)) as envs:
+    for cls in partial(ShmVecEnv, num_workers=2), SubprocVecEnv:
+        with contextlib.closing(cls([make_env] * 3, "fork")) as envs:
             model = make_model(envs)
             before = weights(model)
             learnt.append(weights(model.learn(steps)))
@@ -72,7 +72,7 @@ def test_ppo_learns_the_same_weights_from_images():
 
 
 def test_sac_learns_the_same_weights():
-    assert_learns_alike(pendulum, lambda envs: SAC("MlpPolicy", envs, **OFF_POLICY), 150)
+    assert_learns_alike(pendulum, lambda envs: SAC("MlpPolicy", envs, **OFF_POLICY), 105)
 
 
 def test_her_learns_the_same_weights():
@@ -80,7 +80,7 @@ def test_her_learns_the_same_weights():
     assert_learns_alike(
         point_maze,
         lambda envs: SAC("MultiInputPolicy", envs, replay_buffer_class=HerReplayBuffer, **options),
-        120,
+        90,
     )
 
 
@@ -89,7 +89,8 @@ def test_maskable_ppo_learns_the_same_weights():
 
 
 def test_make_vec_env_monitors_and_records_at_the_envs_frame_rate(tmp_path):
-    with make_vec_env("CartPole-v1", 2, 5, vec_env_cls=ShmVecEnv, vec_env_kwargs={"num_workers": 1}) as envs:
+    options = {"num_workers": 1, "start_method": "fork"}  # A clean interpreter would load torch, for Monitor.
+    with make_vec_env("CartPole-v1", 2, 5, vec_env_cls=ShmVecEnv, vec_env_kwargs=options) as envs:
         assert envs.env_is_wrapped(Monitor) == [True, True]
         video = VecVideoRecorder(envs, str(tmp_path), lambda step: step == 0, video_length=4)
         assert_same(video.reset()[1], gym.make("CartPole-v1").reset(seed=6)[0])

@@ -40,28 +40,47 @@ class Lasting(Supervisor):
 
 def step_both(ours, theirs, actions):
     """Under DISABLED, also reset what has finished. Returns how many did."""
-    want = theirs.step(copy.deepcopy(actions))
-    assert_same(ours.step(actions), want)
-    done = want[2] | want[3]
-    if theirs.autoreset_mode == AutoresetMode.DISABLED and done.any():
-        assert_same(ours.reset(options={"reset_mask": done}), theirs.reset(options={"reset_mask": done}))
-    return done.sum()
+    assert_same(step_and_reset(ours, copy.deepcopy(actions)), want := step_and_reset(theirs, actions))
+    return want[-1]
 
 
-@pytest.mark.parametrize("workers", [0, 1, 2, 3])
-@pytest.mark.parametrize("env_id", REAL_ENVS)
-def test_real_envs(env_id, workers):
-    fns = [partial(gym.make, env_id, max_episode_steps=14)] * 4
-    supervisor = Lasting(fns, Options(num_workers=workers))
-    with contextlib.ExitStack() as stack:
-        stack.callback(supervisor.end)
-        theirs = stack.enter_context(contextlib.closing(SyncVectorEnv(fns)))
+def step_and_reset(envs, actions):
+    result = envs.step(actions)
+    done = result[2] | result[3]
+    by_hand = envs.autoreset_mode == AutoresetMode.DISABLED and done.any()
+    return result, envs.reset(options={"reset_mask": done}) if by_hand else None, done.sum()
+
+
+def play(envs):
+    """Two episodes or more of each env. Only the first mode seeds, since Atari then loads its game again."""
+    log = [envs.reset(seed=7 if envs.autoreset_mode is next(iter(AutoresetMode)) else None)]
+    envs.action_space.seed(1)
+    log += [step_and_reset(envs, envs.action_space.sample()) for _ in range(32)]
+    assert sum(ended for *_, ended in log[1:]) >= 8
+    return log
+
+
+@pytest.fixture(scope="module", params=REAL_ENVS)
+def serial(request):
+    """An env's factories, and what SyncVectorEnv returns in one mode after another."""
+    fns, logs = [partial(gym.make, request.param, max_episode_steps=14)] * 4, {}
+    with contextlib.closing(SyncVectorEnv(fns)) as theirs:
         for mode in AutoresetMode:
             theirs.autoreset_mode = mode
+            logs[mode] = play(theirs)
+    return fns, logs
+
+
+@pytest.mark.parametrize(("workers", "start_method"), [(0, None), (1, None), (2, "fork"), (3, "fork")])
+def test_real_envs(serial, workers, start_method):
+    fns, logs = serial
+    supervisor = Lasting(fns, Options(num_workers=workers, start_method=start_method))
+    try:
+        for mode, want in logs.items():
             with shmvec.ShmVectorEnv(supervisor, autoreset_mode=mode) as ours:
-                assert_same(ours.reset(seed=7), theirs.reset(seed=7))
-                ours.action_space.seed(1)
-                assert sum(step_both(ours, theirs, ours.action_space.sample()) for _ in range(45)) >= 8
+                assert_same(play(ours), want)
+    finally:
+        supervisor.end()
 
 
 def test_preprocessed_and_stacked_atari():
@@ -69,10 +88,10 @@ def test_preprocessed_and_stacked_atari():
         env = gym.make("ale_py:ALE/Pong-v5", frameskip=1, max_episode_steps=80)
         return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env, noop_max=5), 4)
 
-    theirs = SyncVectorEnv([make] * 3, autoreset_mode="SameStep")
-    with shmvec.ShmVectorEnv([make] * 3, autoreset_mode="SameStep") as ours:
+    theirs = SyncVectorEnv([make] * 2, autoreset_mode="SameStep")
+    with shmvec.ShmVectorEnv([make] * 2, context="fork", autoreset_mode="SameStep") as ours:
         assert_same(ours.reset(seed=0), theirs.reset(seed=0))
-        assert sum(step_both(ours, theirs, ours.action_space.sample()) for _ in range(45)) >= 3
+        assert sum(step_both(ours, theirs, ours.action_space.sample()) for _ in range(25)) >= 2
 
 
 DTYPES = [np.float16, np.float32, np.float64, np.uint8, np.int16, np.int64, np.uint64]

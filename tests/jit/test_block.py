@@ -30,7 +30,7 @@ def one_by_one():
 def test_results_equal_gymnasiums_serial_vector_env(mode, workers):
     serial = gym.vector.SyncVectorEnv([dice] * COUNT, autoreset_mode=mode)
     serial.action_space.seed(0)
-    with ShmVectorEnv([dice] * COUNT, autoreset_mode=mode, num_workers=workers) as envs:
+    with ShmVectorEnv([dice] * COUNT, context="fork", autoreset_mode=mode, num_workers=workers) as envs:
         assert_same(envs.reset(seed=2**70), serial.reset(seed=2**70))
         seen = np.zeros(2, bool)
         for _ in range(60):

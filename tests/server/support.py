@@ -23,14 +23,15 @@ def status_or_none(name):
 
 
 @contextlib.contextmanager
-def serving(folder, name, *flags, env=WALK, num_envs=4, python=sys.executable):
+def serving(folder, name, *flags, env=WALK, num_envs=4, workers=1, python=sys.executable):
     """`folder` gets the log, and is the envs' WALK_FOLDER. The server may still be loading."""
     assert Path(os.environ[VARIABLE]).is_absolute()
     command = [python, "-m", "shmvec", "serve", env, "--num-envs", str(num_envs), "--name", name]
+    command += ["--workers", str(workers), *flags]
     log = folder / f"{name}.log"
     with log.open("w") as file:
         environ = os.environ | {"WALK_FOLDER": str(folder)}
-        server = subprocess.Popen([*command, "--workers", "2", *flags], cwd=ROOT, env=environ, stderr=file)
+        server = subprocess.Popen(command, cwd=ROOT, env=environ, stderr=file)
     server.log = log
     try:
         assert eventually(lambda: server.poll() is not None or status_or_none(name)), log.read_text()
@@ -54,6 +55,10 @@ def assert_equals_a_serial_run(envs, seed, steps=30, make=Walk):
         if mode.value == "Disabled" and (ended := want[2] | want[3]).any():
             got = envs.reset(options={"reset_mask": ended.copy()})
             assert_same(got, serial.reset(options={"reset_mask": ended}))
+
+
+def restarts_of(name):
+    return sum(worker["restarts"] for worker in ask_status(name)["workers"])
 
 
 def stand_still(envs):

@@ -10,7 +10,7 @@ import pytest
 import shmvec
 from shmvec.server.remote import ask_status
 from tests.server.envs import Contact, Jammed, Masked, Tuning, Walk, Weather
-from tests.server.support import assert_equals_a_serial_run, serving, stand_still
+from tests.server.support import assert_equals_a_serial_run, restarts_of, serving, stand_still
 from tests.support import assert_same, eventually, is_running
 
 pytestmark = pytest.mark.usefixtures("walk")
@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("walk")
 
 @pytest.fixture(scope="module")
 def masked(sockets, tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("masked"), "masked", env="tests.server.envs:Masked") as server:
+    with serving(
+        tmp_path_factory.mktemp("masked"), "masked", env="tests.server.envs:Masked", workers=2
+    ) as server:
         yield server
 
 
@@ -135,16 +137,16 @@ def test_a_restart_while_attached_is_that_of_an_owned_pool(trouble, limits, tmp_
         results += [stand_still(pool) for _ in range(4)]
         return results, pool.get_attr("weather"), pool.stats()["restarts"]
 
-    restarts = sum(worker["restarts"] for worker in ask_status("walk")["workers"])
+    restarts = restarts_of("walk")
     with shmvec.connect("walk", shmvec.Pool, max_restarts=1, **limits) as pool:
         kept, lost = pool.worker_pids
         got = run(pool)
         assert pool.worker_pids == [worker["pid"] for worker in ask_status("walk")["workers"]]
         assert pool.worker_pids[0] == kept and not is_running(lost)
     assert got[0][1].infos["restarted"].tolist() == [False, False, True, True]
-    assert sum(worker["restarts"] for worker in ask_status("walk")["workers"]) == restarts + 1
-    environ = {"WALK_FOLDER": str(tmp_path)}
-    with shmvec.Pool([Walk] * 4, num_workers=2, max_restarts=1, worker_environ=environ, **limits) as owned:
+    assert restarts_of("walk") == restarts + 1
+    options = {"worker_environ": {"WALK_FOLDER": str(tmp_path)}, "start_method": "fork"} | limits
+    with shmvec.Pool([Walk] * 4, num_workers=2, max_restarts=1, **options) as owned:
         assert_same(got, run(owned))
 
 

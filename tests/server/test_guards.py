@@ -16,7 +16,7 @@ from shmvec.server import calls, folder, handshake, remote
 from shmvec.server.door import Door
 from shmvec.server.handshake import Greeting, Version
 from shmvec.server.portable import TrainerCodec
-from tests.server.support import assert_equals_a_serial_run
+from tests.server.support import assert_equals_a_serial_run, restarts_of
 
 BAD_NAMES = ["", "..", "../walk", "/walk", "a/b", ".walk", "-walk", "a b", "walk\n", "a\0", "é", "a" * 65]
 
@@ -174,7 +174,9 @@ def test_a_later_release_can_attach_and_is_told_of_calls_that_the_server_lacks(w
 
 
 def test_another_dev_shm_is_explained_before_any_worker_is_touched(walk, monkeypatch, tmp_path):
+    with shmvec.connect("walk"):  # By now it has replaced whatever an earlier test broke.
+        restarts = restarts_of("walk")
     monkeypatch.setattr(linux, "SHM_DIR", str(tmp_path))
     with pytest.raises(shmvec.ShmvecError, match="give both containers the same one with --ipc"):
         shmvec.connect("walk")
-    assert not any(worker["restarts"] for worker in remote.ask_status("walk")["workers"])
+    assert restarts_of("walk") == restarts

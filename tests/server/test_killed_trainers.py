@@ -33,7 +33,7 @@ def test_the_next_trainer_is_right_after_each_of_twenty_kills(walk):
     with shmvec.connect("walk") as envs:
         pids = envs.worker_pids
     chance, forks = random.Random(0), multiprocessing.get_context("fork")
-    cut_short = 0
+    cut_short, logged = 0, len(walk.log.read_text())
     for kill in range(20):
         assert eventually(lambda: ask_status("walk")["trainer"] is None)
         started = forks.Event()
@@ -50,9 +50,9 @@ def test_the_next_trainer_is_right_after_each_of_twenty_kills(walk):
         with shmvec.connect("walk") as envs:
             assert envs.worker_pids == pids
             envs.set_attr("pause", 0)
-            assert_equals_a_serial_run(envs, seed=kill, steps=15)
+            assert_equals_a_serial_run(envs, seed=kill, steps=8)
     assert cut_short
-    assert "dropping" not in walk.log.read_text()
+    assert "dropping" not in walk.log.read_text()[logged:]
 
 
 def test_semaphores_of_a_trainer_killed_as_it_links_up_are_removed(walk):

@@ -32,7 +32,8 @@ with shmvec.connect("walk") as envs, shmvec.ShmVectorEnv([Walk] * 4, num_workers
 @pytest.fixture(scope="module", autouse=True)
 def legacy(sockets, tmp_path_factory):
     assert LEGACY.exists(), "the legacy environment is missing; `make test` builds it"
-    with serving(tmp_path_factory.mktemp("old"), "old", env="tests.server.envs:Museum", python=LEGACY):
+    folder = tmp_path_factory.mktemp("old")
+    with serving(folder, "old", env="tests.server.envs:Museum", workers=2, python=LEGACY):
         yield
 
 

@@ -9,9 +9,17 @@ import pytest
 
 import shmvec
 from shmvec.server import handshake
+from shmvec.server.folder import VARIABLE
 from shmvec.server.remote import ask_status
 from tests.server.support import assert_equals_a_serial_run, serving, stand_still
 from tests.support import eventually, is_running
+
+
+@pytest.fixture(autouse=True)
+def sockets(tmp_path, monkeypatch):
+    """A folder that holds no other test's server."""
+    monkeypatch.setenv(VARIABLE, str(tmp_path / "sockets"))
+    return tmp_path / "sockets"
 
 
 def step_for_ever(envs):
@@ -20,7 +28,7 @@ def step_for_ever(envs):
 
 
 def test_sigterm_closes_every_env_even_under_a_trainer_that_keeps_stepping(tmp_path, sockets):
-    with serving(tmp_path, "sim") as server, shmvec.connect("sim", max_restarts=5) as envs:
+    with serving(tmp_path, "sim", workers=2) as server, shmvec.connect("sim", max_restarts=5) as envs:
         obs = envs.reset(seed=0)[0]["image"]
         before = obs.copy()
         server.terminate()
@@ -59,7 +67,7 @@ def test_a_killed_server_is_an_error_and_does_not_block_the_next(tmp_path):
 
 def test_a_loading_server_says_so_and_stops_on_ctrl_c(tmp_path, sockets):
     (tmp_path / "hold").touch()
-    with serving(tmp_path, "slow") as server:
+    with serving(tmp_path, "slow", workers=2) as server:
         assert ask_status("slow")["loading"]
         assert eventually(lambda: len(psutil.Process(server.pid).children()) == 2)
         workers = psutil.Process(server.pid).children()
@@ -77,7 +85,7 @@ def test_a_loading_server_says_so_and_stops_on_ctrl_c(tmp_path, sockets):
 
 
 def test_envs_that_cannot_be_built_again_fail_one_trainer_and_not_the_server(tmp_path):
-    with serving(tmp_path, "sim") as server:
+    with serving(tmp_path, "sim", workers=2) as server:
         assert eventually(lambda: not ask_status("sim")["loading"])
         (tmp_path / "unbuildable").touch()
         os.kill(ask_status("sim")["workers"][1]["pid"], signal.SIGKILL)

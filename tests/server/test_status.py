@@ -12,7 +12,7 @@ from shmvec.cli.main import main
 from shmvec.cli.status import with_rates
 from shmvec.ipc import linux
 from shmvec.server import folder, handshake
-from tests.server.support import stand_still
+from tests.server.support import restarts_of, stand_still
 from tests.support import eventually
 
 
@@ -43,7 +43,7 @@ def test_it_counts_the_steps_of_all_trainers_and_names_the_current_one(walk, cap
         text = status(capfd, "walk")
     assert server["steps"] == before["steps"] + 8
     assert (server["name"], server["state"], server["pid"]) == ("walk", "attached", walk.pid)
-    assert (server["steps_per_second"], server["load"], server["restarts"]) == (0, 0, 0)
+    assert (server["steps_per_second"], server["load"], server["restarts"]) == (0, 0, restarts_of("walk"))
     assert (server["trainer"]["pid"], server["trainer"]["program"]) == (os.getpid(), "[b]ppo.py")
     assert [worker["pid"] for worker in server["workers"]] == envs.worker_pids
     assert f"[b]ppo.py (pid {os.getpid()})" in text
@@ -105,5 +105,5 @@ def test_watch_goes_on_until_ctrl_c(walk):
 
 @pytest.mark.parametrize("words", [["--watch", "--json"], ["--interval", "0", "--json"]])
 def test_bad_usage_is_one_json_error(words, capfd):
-    assert main(["status", *words]) != 0
+    assert main(["status", *words]) == 2
     assert words[0] in json.loads(capfd.readouterr().out)["error"]
