@@ -2,8 +2,11 @@
 process that uses it: its signal handlers, its exception hook and its import path."""
 
 import contextlib
+import io
 import os
 import pickle
+import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -19,7 +22,7 @@ from shmvec.cluster.connection import loopback_only
 from shmvec.cluster.resident import pack_call, unpack_reply
 from shmvec.engine.options import Options
 from tests.collect.workers.parts import Noisy
-from tests.support import eventually, is_running
+from tests.support import ROOT, eventually, is_running
 
 seen = {}
 
@@ -49,8 +52,15 @@ def look_around():
     return commands, addresses
 
 
+def run_example(*arguments):
+    sys.argv[1:] = arguments
+    with contextlib.redirect_stdout(out := io.StringIO()):
+        runpy.run_path(str(ROOT / "examples/worker_set.py"), run_name="__main__")
+    return [line for line in out.getvalue().splitlines() if line.startswith("iteration")]
+
+
 def private_cluster():
-    """Any object, with no WorkerSet."""
+    """Any object, with no WorkerSet; and then the example, whose set must leave the cluster running."""
     environ, cluster = dict(os.environ), Cluster()
     actor = cluster.launch("the list", 5, Options(step_timeout=1), {"CPU": 1000})
     unpack_reply(actor.start(pack_call(lambda beat, first: [first], 1)))
@@ -59,6 +69,7 @@ def private_cluster():
     seen["private"] = look_around()
     seen["lacking"] = error_of(cluster.launch, "the giant", 1, Options(), {"moon": 1})
     seen["hung"] = error_of(actor.run, pack_call(lambda _: 10**10**10))  # It never lets go of the GIL.
+    seen["example"] = run_example("--backend=ray", "--iterations=3")
     mortal = cluster.launch("the mortal", 1, Options(step_timeout=60), {})
     unpack_reply(mortal.start(pack_call(lambda beat: None)))
     seen["crashed"] = error_of(mortal.run, pack_call(lambda _: os._exit(1)))

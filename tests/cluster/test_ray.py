@@ -1,20 +1,14 @@
 """Real Ray on loopback: a private cluster, then two nodes of which one is killed. See scenario.py."""
 
-import pickle
-
 import pytest
 
-from tests.cluster.isolation import ray_environ
+from tests.cluster.isolation import seen_on_ray
 from tests.collect.workers.parts import assert_same_fragments
-from tests.support import ROOT, run_script
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ray")
-    with ray_environ() as environ:
-        run_script((ROOT / "tests/cluster/scenario.py").read_text(), folder, env=environ)
-    return pickle.loads((folder / "seen.pickle").read_bytes())
+def seen():
+    return seen_on_ray()
 
 
 def test_any_object_can_be_launched(seen):

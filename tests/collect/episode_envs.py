@@ -16,6 +16,8 @@ from tests.support import assert_same
 
 GAIN = np.zeros(1)
 LOCK = threading.Lock()
+#: For tests that are not about how code reaches a worker: a fork starts ten times as fast.
+FORK = {"start_method": "fork"}
 
 
 class Dice(gym.Env):

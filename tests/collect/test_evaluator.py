@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shmvec import ParameterEvaluator, ShmvecError, UsageError
-from tests.collect.episode_envs import Dice, Flat, FlatWithSetter, Nested, dice, die_once, vectors
+from tests.collect.episode_envs import FORK, Dice, Flat, FlatWithSetter, Nested, dice, die_once, vectors
 from tests.support import assert_same, eventually, is_running
 
 PARAMS = np.random.default_rng(0).normal(size=(11, 3))
@@ -35,8 +35,8 @@ def scale(params, obs):
     return params * obs[:3] * np.random.random()
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-def test_results_do_not_depend_on_the_workers(workers):
+@pytest.mark.parametrize(("workers", "options"), [(1, FORK), (2, {}), (3, FORK)])
+def test_results_do_not_depend_on_the_workers(workers, options):
     def run(evaluator):
         with evaluator:
             results = [evaluator(PARAMS), evaluator.sample_contextual(Echo(), 7)]
@@ -44,7 +44,9 @@ def test_results_do_not_depend_on_the_workers(workers):
             return [*results, evaluator(PARAMS), evaluator.sample_contextual(Echo(), 7)]
 
     env_fn = dice(vectors())
-    assert_same(run(ParameterEvaluator(env_fn, num_workers=workers)), run(inline(env_fn, num_envs=5)))
+    assert_same(
+        run(ParameterEvaluator(env_fn, num_workers=workers, **options)), run(inline(env_fn, num_envs=5))
+    )
 
 
 def test_each_vector_is_one_step_of_a_fresh_env():
@@ -84,7 +86,9 @@ def test_a_slow_vector_holds_up_no_other(tmp_path):
         while action[0] == 0 and len(list(tmp_path.iterdir())) < 9:
             time.sleep(0.01)
 
-    with ParameterEvaluator(dice(vectors(1), on_step=on_step), num_workers=2, step_timeout=30) as evaluator:
+    with ParameterEvaluator(
+        dice(vectors(1), on_step=on_step), num_workers=2, step_timeout=30, **FORK
+    ) as evaluator:
         assert evaluator(np.arange(9)[:, None])[1].tolist() == list(range(0, 27, 3))
 
 
@@ -156,7 +160,10 @@ def test_a_restart_changes_no_result(tmp_path):
             assert eventually(lambda: not is_running(pid))
 
     env_fn, dist = dice(vectors(), length=1, on_step=die_once(tmp_path / "once")), Echo(kill)
-    with ParameterEvaluator(env_fn, num_workers=2, num_envs=4, max_restarts=2) as evaluator, inline() as calm:
+    with (
+        ParameterEvaluator(env_fn, num_workers=2, num_envs=4, max_restarts=2, **FORK) as evaluator,
+        inline() as calm,
+    ):
         assert_same(evaluator(PARAMS), calm(PARAMS))
         assert_same(evaluator.sample_contextual(dist, 9), calm.sample_contextual(Echo(), 9))
         assert evaluator.stats()["restarts"] == 2
@@ -168,7 +175,9 @@ def test_a_context_that_a_restart_cannot_bring_back_is_an_error(tmp_path):
             return super().reset()
 
     once = die_once(tmp_path / "once")
-    evaluator = ParameterEvaluator(lambda: Unseeded(vectors(), on_step=once), num_workers=1, max_restarts=1)
+    evaluator = ParameterEvaluator(
+        lambda: Unseeded(vectors(), on_step=once), num_workers=1, max_restarts=1, **FORK
+    )
     with evaluator, pytest.raises(ShmvecError, match="lost this vector's context"):
         evaluator.sample_contextual(Echo(), 1)
 
@@ -179,7 +188,7 @@ def test_an_interrupt_or_an_error_costs_nothing():
             raise KeyError("seven")
 
     env_fn = dice(vectors(), length=1, on_step=on_step)
-    with ParameterEvaluator(env_fn, num_workers=2) as evaluator, inline() as calm:
+    with ParameterEvaluator(env_fn, num_workers=2, **FORK) as evaluator, inline() as calm:
         with pytest.raises(KeyboardInterrupt):
             evaluator.sample_contextual(Echo(lambda: signal.raise_signal(signal.SIGINT)), 3)
         with pytest.raises(KeyError) as caught:

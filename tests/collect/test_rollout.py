@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from shmvec import CompiledEnv, RolloutCollector, ShmvecError, UsageError
 from shmvec.collect.rollout_rings import MOST_LENT
+from tests.collect.episode_envs import FORK
 from tests.collect.rollout_reference import Echo, Serial, Walk, assert_rollout, fields, mapped, policy
 from tests.conftest import descriptors
 from tests.support import Counter, assert_same, counters
@@ -33,7 +34,8 @@ def test_equals_a_serial_reference_and_so_does_the_context(horizon, groups, num_
         seen.append(ctx)
         return policy(obs)
 
-    with RolloutCollector(FNS, horizon, seed=3, groups=groups, context=True, num_workers=num_workers) as c:
+    options = {"num_workers": num_workers} | (FORK if groups > 1 else {})
+    with RolloutCollector(FNS, horizon, seed=3, groups=groups, context=True, **options) as c:
         rollouts = [c.collect(watch) for _ in range(8)]
         assert c.stats()["steps"] == 8 * horizon * 5
     gc.collect()
@@ -111,14 +113,14 @@ def test_one_group_steps_while_the_policy_acts_for_the_other(tmp_path):
 
     os.mkfifo(tmp_path / "fifo")  # Each end blocks until the other is there.
     heard = []
-    with RolloutCollector(counters(2, on_step=report), 3, groups=2, num_workers=1) as collector:
+    with RolloutCollector(counters(2, on_step=report), 3, groups=2, num_workers=1, **FORK) as collector:
         collector.collect(wait_for_group_0, context=True)
     assert heard == ["1", "2", "3"]
 
 
 def test_any_number_of_rollouts_or_scraps_of_them_can_be_kept():
     serial, rings = Serial(FNS, 2, seed=0), lambda: sum("shmvec" in to for to in descriptors().values())
-    with RolloutCollector(FNS, 2, seed=0, num_workers=1) as collector:
+    with RolloutCollector(FNS, 2, seed=0, num_workers=1, **FORK) as collector:
         collector.collect(policy)
         serial.collect()
         idle = rings()
@@ -181,7 +183,7 @@ def test_nested_actions_and_leaves_of_no_fixed_size(extras):
         actions = [text + "a" for text in obs[0]], {"n": obs[1]["n"] + 1}
         return (actions, {"x": obs[1]["n"]}) if extras else actions
 
-    with RolloutCollector([Echo] * 3, 3, groups=2, num_workers=int(extras)) as collector:
+    with RolloutCollector([Echo] * 3, 3, groups=2, num_workers=int(extras), **FORK) as collector:
         rollout, later = collector.collect(grow), collector.collect(grow)
     assert rollout.obs[0].T.tolist() == [["", "a", ""]] * 3
     assert rollout.actions[0].T.tolist() == [["a", "aa", "a"]] * 3

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from shmvec import Normalizer, RolloutCollector, ShmvecError, UsageError, WorkerDiedError
+from tests.collect.episode_envs import FORK
 from tests.collect.rollout_reference import Serial, Walk, assert_rollout, fields, policy
 from tests.support import counters
 
@@ -24,7 +25,7 @@ def test_equals_a_serial_reference_across_a_restart(groups, tmp_path):
 
     (fuse := tmp_path / "fuse").touch()
     fns = [Seeded, Seeded, Seeded, partial(Seeded, fuse)]
-    with RolloutCollector(fns, 5, seed=0, groups=groups, num_workers=2, max_restarts=1) as collector:
+    with RolloutCollector(fns, 5, seed=0, groups=groups, num_workers=2, max_restarts=1, **FORK) as collector:
         rollouts = [collector.collect(policy) for _ in range(4)]
         seeds = collector.get_attr("seed")
         assert collector.stats()["restarts"] == 1
@@ -36,7 +37,7 @@ def test_equals_a_serial_reference_across_a_restart(groups, tmp_path):
 
 
 def test_without_restarts_a_death_is_an_error_and_earlier_rollouts_stay_valid():
-    with RolloutCollector(FNS, 5, seed=0, groups=2, num_workers=1) as collector:
+    with RolloutCollector(FNS, 5, seed=0, groups=2, num_workers=1, **FORK) as collector:
         rollout = collector.collect(policy)
         os.kill(collector.worker_pids[0], signal.SIGKILL)
         with pytest.raises(WorkerDiedError):
@@ -70,7 +71,7 @@ def test_a_policy_that_fails_loses_no_step(groups):
         return lambda obs: blunder(*policy(obs)) if next(calls) == call else policy(obs)
 
     serial = Serial(FNS, 6, seed=0)
-    with RolloutCollector(FNS, 6, seed=0, groups=groups, num_workers=2) as collector:
+    with RolloutCollector(FNS, 6, seed=0, groups=groups, num_workers=2, **FORK) as collector:
         for index, (blunder, error, message) in enumerate(BLUNDERS):
             with pytest.raises(error, match=message):
                 collector.collect(failing_at(index % 6, blunder))

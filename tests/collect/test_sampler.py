@@ -12,6 +12,7 @@ from gymnasium import spaces
 from shmvec import EnvTimeoutError, EpisodeSampler, OUNoise, UsageError, WorkerDiedError
 from tests.collect import episode_envs
 from tests.collect.episode_envs import (
+    FORK,
     Dice,
     Nested,
     ReadsGlobal,
@@ -30,7 +31,7 @@ def inline(env_fn, policy, **options):
 
 
 def sample(env_fn, policy, n, epsilon=None, **options):
-    with EpisodeSampler(env_fn, policy, **{"num_workers": 0} | options) as sampler:
+    with EpisodeSampler(env_fn, policy, **{"num_workers": 0} | FORK | options) as sampler:
         return sampler.sample(n, epsilon)
 
 
@@ -40,7 +41,12 @@ def one(obs):
 
 @pytest.mark.parametrize(
     "options",
-    [{"num_workers": 1}, {"num_workers": 2}, {"num_workers": 3}, {"num_workers": 2, "caller_steps": True}],
+    [
+        {"num_workers": 1} | FORK,
+        {"num_workers": 2},
+        {"num_workers": 3} | FORK,
+        {"num_workers": 2, "caller_steps": True} | FORK,
+    ],
     ids=str,
 )
 def test_an_episode_depends_only_on_the_seed_and_its_number(options):
@@ -233,7 +239,7 @@ def test_a_script_with_globals_classes_and_another_module(tmp_path):
 def test_an_error_names_its_episode_and_costs_nothing(workers):
     want = sample(Dice, one, 6)
     bad = want[4].obs[0, 0]
-    with EpisodeSampler(Dice, lambda obs: 1 // int(obs[0] != bad), num_workers=workers) as sampler:
+    with EpisodeSampler(Dice, lambda obs: 1 // int(obs[0] != bad), num_workers=workers, **FORK) as sampler:
         pids = sampler.worker_pids
         with pytest.raises(ZeroDivisionError) as caught:
             sampler.sample(5000)
@@ -243,10 +249,13 @@ def test_an_error_names_its_episode_and_costs_nothing(workers):
         assert sampler.worker_pids == pids
 
 
-@pytest.mark.parametrize(("fault", "workers"), [(die_once, 1), (die_once, 2), (hang_once, 2)])
-def test_a_restart_changes_no_result(fault, workers, tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "workers", "options"),
+    [(die_once, 1, {}), (die_once, 2, FORK), (hang_once, 2, FORK | {"step_timeout": 0.5})],
+)
+def test_a_restart_changes_no_result(fault, workers, options, tmp_path):
     env_fn = dice(vectors(7), on_step=fault(tmp_path / "once"))
-    with EpisodeSampler(env_fn, Restless(), num_workers=workers, max_restarts=1, step_timeout=2) as sampler:
+    with EpisodeSampler(env_fn, Restless(), num_workers=workers, max_restarts=1, **options) as sampler:
         assert_same_episodes(sampler.sample(20), sample(dice(vectors(7)), Restless(), 20))
         assert sampler.stats()["restarts"] == 1
 
@@ -254,7 +263,7 @@ def test_a_restart_changes_no_result(fault, workers, tmp_path):
 @pytest.mark.parametrize(("fault", "error"), [(die_once, WorkerDiedError), (hang_once, EnvTimeoutError)])
 def test_a_fault_without_restarts_is_an_error(fault, error, tmp_path):
     env_fn = dice(on_step=fault(tmp_path / "once"))
-    with EpisodeSampler(env_fn, one, num_workers=1, step_timeout=0.5) as sampler:
+    with EpisodeSampler(env_fn, one, num_workers=1, step_timeout=0.3, **FORK) as sampler:
         with pytest.raises(error, match="env 0"):
             sampler.sample(3)
         with pytest.raises(UsageError, match="failed"):
@@ -262,8 +271,8 @@ def test_a_fault_without_restarts_is_an_error(fault, error, tmp_path):
 
 
 def test_the_step_timeout_is_for_a_step_and_not_an_episode():
-    env_fn = dice(length=150, on_step=lambda env, action: time.sleep(0.01))
-    assert len(sample(env_fn, one, 1, num_workers=1, step_timeout=1)[0]) == 150
+    env_fn = dice(length=70, on_step=lambda env, action: time.sleep(0.01))
+    assert len(sample(env_fn, one, 1, num_workers=1, step_timeout=0.5)[0]) == 70
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -3,11 +3,7 @@ import os
 
 from shmvec.collect.tasks import map_tasks
 from shmvec.engine.engine import Engine
-from tests.collect.episode_envs import Dice, first_time
-
-
-def two_workers():
-    return contextlib.closing(Engine([Dice] * 2, {"num_workers": 2, "max_restarts": 1}))
+from tests.collect.episode_envs import FORK, Dice, first_time
 
 
 def test_more_tasks_than_a_pipe_holds_survive_a_death(tmp_path):
@@ -16,7 +12,7 @@ def test_more_tasks_than_a_pipe_holds_survive_a_death(tmp_path):
             os._exit(1)
         return index * index
 
-    with two_workers() as engine:
+    with contextlib.closing(Engine([Dice] * 2, {"num_workers": 2, "max_restarts": 1} | FORK)) as engine:
         assert map_tasks(engine, square, 20_000, tmp_path / "once") == [
             index * index for index in range(20_000)
         ]

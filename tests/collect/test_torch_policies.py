@@ -22,6 +22,13 @@ def constant(*outputs):
     return layer
 
 
+def refusing_pickling():
+    return nn.Sequential(
+        nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), torch.jit.script(nn.Linear(3, 2))
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_workers_follow_training_and_agree_with_the_caller():
     class Recurrent(nn.Module):
         def __init__(self):
@@ -38,15 +45,21 @@ def test_workers_follow_training_and_agree_with_the_caller():
 
     torch.manual_seed(0)
     policy = torch_policy(net := Recurrent(), "logits")
+    odd = refusing_pickling()
     optimizer, state = torch.optim.SGD(net.parameters(), 50), torch.get_rng_state()
     with (
-        EpisodeSampler(cartpole, policy, num_workers=2) as pool,
+        EpisodeSampler(cartpole, policy, num_workers=1) as pool,
         EpisodeSampler(cartpole, policy, num_workers=0) as own,
     ):
         assert_same_episodes(before := pool.sample(12, 0.1), own.sample(12, 0.1))
         net.head.bias[0].backward()
         optimizer.step()
         assert_same_episodes(after := pool.sample(12), own.sample(12))
+        pool.policy = own.policy = torch_policy(odd, "logits")
+        for _ in range(2):
+            assert_same_episodes(pool.sample(3), own.sample(3))
+            for parameter in odd.parameters():
+                parameter.data += 1
     assert not all(episode.actions.all() for episode in before)
     assert all(episode.actions.all() for episode in after)
     assert net.hidden is None and torch.equal(torch.get_rng_state(), state)
@@ -54,10 +67,8 @@ def test_workers_follow_training_and_agree_with_the_caller():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_modules_that_refuse_pickling():
-    net = nn.Sequential(
-        nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), torch.jit.script(nn.Linear(3, 2))
-    )
-    with EpisodeSampler(dice(vectors(2), length=1), net, num_workers=1) as sampler:
+    net = refusing_pickling()
+    with EpisodeSampler(dice(vectors(2), length=1), net, num_workers=0) as sampler:
         for _ in range(2):
             (episode,) = sampler.sample(1)
             assert_same(episode.actions[0], net(torch.tensor(episode.obs[0]).float()).detach().numpy())

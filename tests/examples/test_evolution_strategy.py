@@ -1,16 +1,11 @@
 import json
-import subprocess
-import sys
 
 import gymnasium as gym
 import numpy as np
 
-from tests.support import ROOT
 
-
-def test_the_weights_that_it_finds_balance_the_pole():
-    command = [sys.executable, ROOT / "examples/evolution_strategy.py"]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=150).stdout
+def test_the_weights_that_it_finds_balance_the_pole(example):
+    output = example("evolution_strategy.py")
     weights = np.array(json.loads(output.partition("weights: ")[2]))
     steps = 0
     with gym.make("CartPole-v1") as env:

@@ -14,10 +14,7 @@ def run(tmp_path):
         ppo.main([f"--out={tmp_path}", "--num-envs=16", "--num-workers=0", "--eval-episodes=5", *arguments])
         return json.loads((tmp_path / "result.json").read_text())
 
-    threads = torch.get_num_threads()
-    with torch.random.fork_rng():
-        yield run
-    torch.set_num_threads(threads)
+    return run
 
 
 def test_learns_cartpole_and_stops_at_the_target(run, tmp_path, capsys):

@@ -1,9 +1,7 @@
 import re
 
-from tests.support import ROOT, run_script
 
-
-def test_ppo_learns_to_balance(tmp_path):
-    out = run_script((ROOT / "examples/sb3_ppo.py").read_text(), tmp_path)
+def test_ppo_learns_to_balance(example):
+    out = example("sb3_ppo.py")
     before, after = map(int, re.findall(r"\d+", out))
     assert before < 40 and after > 100

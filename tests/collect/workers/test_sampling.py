@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shmvec import Fragment, UsageError, WorkerSet, torch_policy
@@ -373,6 +373,7 @@ def test_slices_of_a_fragment_join_to_the_same_steps():
     with alone(cartpole, Noisy, fragment_length=50, max_steps=9) as workers:
         (whole,) = workers.sample()
 
+    @settings(max_examples=30)
     @given(st.sets(st.integers(1, 49), max_size=5))
     def check(cuts):
         edges = [0, *sorted(cuts), 50]

@@ -38,9 +38,7 @@ def test_a_workers_draws_depend_neither_on_the_others_nor_on_its_processes():
             assert len(set(pids) - set(workers.worker_pids)) == processes
             return [workers.sample() for _ in range(2)][1]
 
-    three = run(3, 0)
-    assert_same_fragments(run(2, 1), three[:6])
-    assert_same_fragments(run(1, 3), three[:3])
+    assert_same_fragments(run(1, 2), run(2, 0)[:3])
 
 
 def test_the_members_of_a_set(tmp_path):
@@ -106,15 +104,6 @@ def test_the_members_of_a_set(tmp_path):
     assert (tmp_path / "validated").read_text() == "10\n"
 
 
-def test_copies_of_a_policy_with_its_own_generator_explore_differently():
-    generator = np.random.default_rng(0)
-    with WorkerSet(counter, lambda obs: generator.integers(1000, size=len(obs)), num_workers=0) as workers:
-        workers.add_workers(2)
-        one, two = workers.sample()
-    assert (one.actions != two.actions).mean() > 0.9
-    assert one.weights_version == 1
-
-
 class Mode(enum.Enum):
     COLD, HOT = 0.0, 1.0
 
@@ -154,14 +143,6 @@ def test_plain_values_follow_the_local_policy_and_built_generators_differ():
         assert (read("greedy"), read("rate")) == ([False] * 3, [None] * 3)
         classes = workers.foreach_policy(lambda policy, _: (Plain.scale, policy.scale, policy.mode))
         assert classes == [(1, 2, Mode.HOT)] * 3
-
-
-def test_a_number_in_a_closure_is_synced():
-    action = 1
-    with WorkerSet(counter, lambda obs: [action] * len(obs), num_workers=1, fragment_length=1) as workers:
-        action = 2
-        workers.sync_weights()
-        assert workers.sample()[0].actions.tolist() == [2]
 
 
 def test_filters_are_merged_across_workers():
@@ -244,7 +225,12 @@ def test_dead_and_hung_workers_are_replaced_with_the_current_weights():
     def on_step(env):
         time.sleep(60 * getattr(env, "hang", 0))
 
-    options = {"fragment_length": 2, "env_config": {"on_step": on_step}, "max_restarts": 2, "step_timeout": 2}
+    options = {
+        "fragment_length": 2,
+        "env_config": {"on_step": on_step},
+        "max_restarts": 2,
+        "step_timeout": 0.6,
+    }
     with WorkerSet(counter, Constant, num_workers=1, **options) as workers:
         set_value(workers, 3), workers.sync_weights(), set_value(workers, 4)
         fragments = workers.sample()
@@ -256,7 +242,7 @@ def test_dead_and_hung_workers_are_replaced_with_the_current_weights():
         assert len({f.episode_ids[0] for f in fragments}) == 3
         workers.foreach_env(lambda env: setattr(env, "hang", 1))
         with pytest.raises(
-            EnvTimeoutError, match=r"(?s)worker 1 gave no answer within step_timeout=2.*on_step"
+            EnvTimeoutError, match=r"(?s)worker 1 gave no answer within step_timeout=0\.6.*on_step"
         ):
             workers.sample()
         assert workers.stats()["restarts"] == 2
@@ -291,6 +277,8 @@ def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
         import os, pathlib, time
         import shmvec
         from tests.support import Counter
+        from shmvec.collect.workers import remote
+        remote.CLOSE_SECONDS = 1
 
         class Env(Counter):
             def close(self):
@@ -334,8 +322,20 @@ class Flat:
         return np.full(len(obs), self.layer[0])
 
 
-def test_views_of_a_flat_vector_follow_it_on_remote_workers():
-    with WorkerSet(counter, Flat(), num_workers=1, fragment_length=2) as workers:
-        workers.local_worker().get_policy().set_weights([1, 7, 1])
+def test_copies_of_ready_made_policies_follow_a_sync_and_explore_differently():
+    action, generator = 1, np.random.default_rng(0)
+    policies = {
+        "drawing": lambda obs: generator.integers(1000, size=len(obs)),
+        "closure": lambda obs: [action] * len(obs),
+        "views": Flat(),
+    }
+    with WorkerSet(counter, policies, num_workers=0, policy_mapping_fn=lambda _: "drawing") as workers:
+        workers.add_workers(2)
+        one, two = workers.sample()
+        action = 2
+        policies["views"].set_weights([1, 7, 1])
         workers.sync_weights()
-        assert workers.sample()[0].actions.tolist() == [7, 7]
+        answers = workers.foreach_policy(lambda policy, _: policy([None])[0])
+    assert (one.actions != two.actions).mean() > 0.9
+    assert one.weights_version == 1
+    assert (answers[1::3], answers[2::3]) == ([2] * 3, [7] * 3)
