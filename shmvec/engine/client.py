@@ -49,7 +49,7 @@ class Client:
 
     def connect(self) -> None:
         with explain_shortage(), faults.unwrap_start_failure():
-            self._bell = Descriptor(linux.open_bell())
+            self._bell = linux.open_bell()
             for worker in range(len(self.supervisor.splits)):
                 self.links.append(self._link(worker, self.supervisor.restarts[worker]))
 
@@ -63,7 +63,7 @@ class Client:
                 link.close()
         finally:
             self.supervisor.close(timeout)
-        self._bell = Descriptor(-1)
+        self._bell = Descriptor()
         self.links, self._remembered, self._committed, self.lane = [], [], (), Lane(self._spinner)
 
     def call_job(

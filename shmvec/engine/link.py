@@ -20,7 +20,7 @@ from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message, w
 from shmvec.ipc.codec import Codec, CopyCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
-from shmvec.ipc.semaphore import Semaphore, unlink_semaphore
+from shmvec.ipc.semaphore import Semaphore, while_named
 from shmvec.ipc.spinner import Spinner
 from shmvec.layout.schema import Schema
 
@@ -78,15 +78,17 @@ class Link:
 
     def connect(self, wiring: Wiring, bell: Descriptor, spinner: Spinner) -> None:
         """Give the worker fresh semaphores. Their names exist only until it has opened them."""
-        self.channel = channel = wiring.channel
+        self.channel = wiring.channel
         self._spinner = spinner
         self.words = memoryview(Segment(wiring.control).memory).cast("q")
+        while_named(wiring.semaphores, lambda: self._greet(wiring.channel, wiring.semaphores, bell))
+
+    def _greet(self, channel: Channel, names: Sequence[str], bell: Descriptor) -> None:
         try:
-            for name in wiring.semaphores:
-                self._semaphores.append(Semaphore(name, create=True))
+            self._semaphores = [Semaphore(name, create=True) for name in names]
             go, self._done = self._semaphores
             self.wake, self.take_token = go.post, self._done.acquire
-            channel.send(Message(p.NOTICE, json.dumps([go.name, self._done.name]).encode(), [bell]))
+            channel.send(Message(p.NOTICE, json.dumps(names).encode(), [bell]))
             if not wait_readable([channel], _HELLO_SECONDS):
                 raise ChannelClosed
             channel.receive()
@@ -95,9 +97,6 @@ class Link:
         except BaseException:
             channel.close()  # First, so that a worker which misses the names can tell why.
             raise
-        finally:
-            for name in wiring.semaphores:
-                unlink_semaphore(name)
 
     def close(self) -> None:
         """Hang up, and wake the worker so that it notices."""

@@ -9,14 +9,16 @@ import struct
 from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor, keep_from_forks
+from shmvec.ipc.holder import later
 
-_HEADER = struct.Struct("=q?")  # The tag, and whether the payload is in the last descriptor.
+_HEADER = struct.Struct("=qB?")  # The tag, the number of descriptors, and whether the last holds the payload.
 _INLINE_BYTES = 32 << 10
-_FD_SPACE = socket.CMSG_SPACE(4 * 16)
 
 
 class ChannelClosed(Exception):
@@ -49,13 +51,14 @@ class Channel:
 
     @classmethod
     def adopt(cls, descriptor: Descriptor) -> "Channel":
-        return cls(socket.socket(fileno=descriptor.detach()))
+        return cls(linux.as_socket(descriptor))
 
     @classmethod
     def pair(cls) -> tuple["Channel", Descriptor]:
         """A channel, and the descriptor that the other side adopts."""
         near, far = linux.socket_pair()
-        return cls(near), Descriptor(far.detach())
+        with far:
+            return cls(near), Descriptor.open(os.dup, far.fileno())
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -69,7 +72,7 @@ class Channel:
         large = len(payload) > _INLINE_BYTES
         if large:
             descriptors = [*descriptors, _spill(payload)]
-        packet = [_HEADER.pack(tag, large), b"" if large else payload]
+        packet = [_HEADER.pack(tag, len(descriptors), large), b"" if large else payload]
         fds = array("i", [descriptor.fileno() for descriptor in descriptors])
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
         try:
@@ -83,22 +86,32 @@ class Channel:
 
     def peek(self, *, block: bool = False) -> Message | None:
         """The next message, which stays next until `advance`: an interrupt in between loses nothing."""
-        flags = socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC | (0 if block else socket.MSG_DONTWAIT)
+        flags = socket.MSG_PEEK | (0 if block else socket.MSG_DONTWAIT)
         try:
-            packet, rights, outcome, _ = self._socket.recvmsg(_HEADER.size + _INLINE_BYTES, _FD_SPACE, flags)
+            packet = self._socket.recv(_HEADER.size + _INLINE_BYTES, flags)
         except BlockingIOError:
             return None
         except ConnectionResetError:  # Reported once, ahead of what the other end had still sent.
             return self.peek(block=block)
-        descriptors = [Descriptor(fd) for _, _, fds in rights for fd in array("i", fds)]
-        if outcome & socket.MSG_CTRUNC:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if not packet:
             raise ChannelClosed
-        tag, large = _HEADER.unpack_from(packet)
+        tag, count, large = _HEADER.unpack_from(packet)
+        descriptors = self._peek_descriptors(count) if count else []
         payload = _unspill(descriptors.pop()) if large else packet[_HEADER.size :]
         self.traffic += _HEADER.size + len(payload)
         return Message(tag, payload, descriptors)
+
+    def _peek_descriptors(self, count: int) -> list[Descriptor]:
+        flags = socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
+        received = later(self._socket.recvmsg, 1, socket.CMSG_LEN(4 * count), flags)
+        rights = map(itemgetter(2), chain.from_iterable(map(itemgetter(1), received)))
+        try:
+            descriptors = Descriptor.collect(chain.from_iterable(map(array, "i", rights)), count)
+        except ConnectionResetError:
+            return self._peek_descriptors(count)
+        if len(descriptors) < count:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return descriptors
 
     def advance(self) -> None:
         try:
@@ -115,7 +128,7 @@ class Channel:
 
 
 def _spill(payload: bytes) -> Descriptor:
-    descriptor = Descriptor(linux.anonymous_file())
+    descriptor = linux.anonymous_file()
     with open(descriptor.fileno(), "wb", closefd=False) as file:
         file.write(payload)
     return descriptor

@@ -1,55 +1,71 @@
-"""Descriptors that have one owner, and that a forked child does not keep."""
+"""Descriptors that have one owner, that no interrupt can lose, and that a forked child does not keep."""
 
 import contextlib
 import errno
+import functools
 import os
 import resource
 import weakref
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, Protocol
 
 from shmvec.errors import ShmvecError
+from shmvec.ipc.holder import Holder, fill, later
 
 
 class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-_private: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_private: set[weakref.ref[_Closable]] = set()  # A WeakSet's callback is Python code, and can drop a Ctrl-C.
 
 
 def keep_from_forks(handle: _Closable) -> None:
     """Close `handle` in every child forked from now on, so that none can hold a connection open."""
-    _private.add(handle)
+    _private.add(weakref.ref(handle, _private.discard))
 
 
 def _close_private() -> None:
-    for handle in list(_private):
-        handle.close()
+    for reference in list(_private):
+        if (handle := reference()) is not None:
+            handle.close()
 
 
 os.register_at_fork(after_in_child=_close_private)
 
 
-class Descriptor:
+class Descriptor(Holder[int]):
     """Owns a file descriptor, which it closes once: on request, when collected, or in a forked child."""
 
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+    def __init__(self, fd: int | None = None) -> None:
+        super().__init__(os.close)
+        if fd is not None:
+            self.held.append(fd)
         keep_from_forks(self)
 
+    @classmethod
+    def open(cls, opener: Callable[..., int], *args: Any, **kwargs: Any) -> "Descriptor":
+        """The descriptor that a built-in function opens."""
+        return cls.collect(later(functools.partial(opener, *args, **kwargs)), 1)[0]
+
+    @classmethod
+    def pipe(cls) -> list["Descriptor"]:
+        """The read end and the write end."""
+        return cls.collect(chain.from_iterable(later(os.pipe)), 2)
+
+    @classmethod
+    def collect(cls, fds: Iterator[int], most: int) -> list["Descriptor"]:
+        """The descriptors that a built-in iterator opens."""
+        descriptors = [cls() for _ in range(most)]
+        fill(descriptors, fds)
+        return [descriptor for descriptor in descriptors if descriptor.held]
+
     def fileno(self) -> int:
-        return self._fd
+        return self.held[0] if self.held else -1
 
     def detach(self) -> int:
-        fd, self._fd = self._fd, -1
-        return fd
-
-    def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self.detach())
-
-    __del__ = close
+        return self.held.pop()
 
 
 @contextlib.contextmanager

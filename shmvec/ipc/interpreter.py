@@ -6,11 +6,11 @@ zombie, and one inside `poll` leaves a lock held for good.
 
 import contextlib
 import functools
-import math
 import os
 import signal
 import sys
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 
 #: Where the process finds the descriptor that it is passed.
@@ -22,7 +22,8 @@ class Interpreter:
 
     def __init__(self, arguments: Sequence[str], environ: Mapping[str, str], fd: int) -> None:
         self._unreaped: list[int] = []
-        self._parent = os.getpid()
+        self._finalizer = weakref.finalize(self, _reap, self._unreaped, os.getpid())
+        self._finalizer.atexit = False  # Its pool closes it then.
         actions = [(os.POSIX_SPAWN_DUP2, fd, PASSED_FD), (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         command = [sys.executable, *arguments]
         spawn = functools.partial(os.posix_spawn, command[0], command, file_actions=actions, setpgroup=0)
@@ -41,20 +42,18 @@ class Interpreter:
             return None
         return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
 
-    def join(self, timeout: float | None = None) -> None:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while self.exitcode is None and time.monotonic() < deadline:
-            time.sleep(0.002)
-
     def close(self) -> None:
-        """Reap it. One that still runs has been abandoned halfway through its start, and is killed."""
-        if self._unreaped and self._parent == os.getpid():
-            with contextlib.suppress(ChildProcessError):
-                if os.waitpid(pid := self._unreaped[0], os.WNOHANG)[0] == 0:
-                    os.kill(pid, signal.SIGKILL)
-                    self.pid = pid
-                    self.join(1)
-                    os.waitpid(pid, os.WNOHANG)
-            self._unreaped.clear()
+        _reap(self._unreaped, os.getpid())
+        self._finalizer.detach()
 
-    __del__ = close
+
+def _reap(unreaped: list[int], parent: int) -> None:
+    """One that still runs has been abandoned halfway through its start, and is killed."""
+    if unreaped and parent == os.getpid():
+        with contextlib.suppress(ChildProcessError):
+            if os.waitpid(pid := unreaped[0], os.WNOHANG)[0] == 0:
+                os.kill(pid, signal.SIGKILL)
+                deadline = time.monotonic() + 1
+                while os.waitpid(pid, os.WNOHANG)[0] == 0 and time.monotonic() < deadline:
+                    time.sleep(0.002)
+        unreaped.clear()

@@ -1,5 +1,6 @@
 """Every call that only Linux has. A port to another system starts and ends here."""
 
+import _socket
 import contextlib
 import ctypes
 import math
@@ -18,14 +19,16 @@ if sys.platform == "win32":
 
 import fcntl
 
+from shmvec.ipc.descriptors import Descriptor
+
 SHM_DIR = "/dev/shm"
 #: Asks a worker for its stack. A real-time signal, which envs are unlikely to use themselves.
 STACK_SIGNAL = signal.SIGRTMIN + 5
 
 
-def anonymous_file() -> int:
+def anonymous_file() -> Descriptor:
     """A descriptor for memory that has no name and does not count against /dev/shm."""
-    return os.memfd_create("shmvec")
+    return Descriptor.open(os.memfd_create, "shmvec")
 
 
 def reserve(fd: int, size: int) -> None:
@@ -35,7 +38,17 @@ def reserve(fd: int, size: int) -> None:
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     """Connected sockets that keep message boundaries."""
-    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    near, far = _socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    return as_socket(near), as_socket(far)
+
+
+def as_socket(owner: Descriptor | _socket.socket) -> socket.socket:
+    """Take a packet socket over from `owner`. By way of `detach`, as in `socket.socketpair`, an interrupt
+    could lose it."""
+    with contextlib.closing(owner):
+        end = packet_socket()
+        os.dup2(owner.fileno(), end.fileno(), inheritable=False)
+    return end
 
 
 def packet_socket() -> socket.socket:
@@ -59,9 +72,9 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
-def open_bell() -> int:
+def open_bell() -> Descriptor:
     """A descriptor that any holder can make readable, and that no holder's death can damage."""
-    return os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+    return Descriptor.open(os.eventfd, 0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
 
 def ring_bell(fd: int) -> None:

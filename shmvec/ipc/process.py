@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,7 @@ from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.interpreter import PASSED_FD, Interpreter
+from shmvec.ipc.started import Started
 
 #: What a child runs: it gets its end of the channel, and `inherited`.
 Main = Callable[[Channel, Any], None]
@@ -48,23 +50,17 @@ class Child:
         `multiprocessing`, which alone can hand over `inherited`."""
         self._exitcode: int | None = None
         self._descendants: list[psutil.Process] = []
-        self._black_box = Descriptor(linux.anonymous_file())
-        lifeline, self._lifeline = map(Descriptor, os.pipe())
+        self._black_box = linux.anonymous_file()
+        lifeline, self._lifeline = Descriptor.pipe()
         near, far = linux.socket_pair()
         self.channel = Channel(near)
         with far, contextlib.closing(lifeline):
             self.channel.send(Message(0, b"", [lifeline, self._black_box]))
-            self._process: Any
+            self._process: Interpreter | Started
             if start_method is None:
                 self._process = _start_interpreter(main, far, environ)
             else:
-                context: Any = multiprocessing.get_context(start_method)
-                self._process = context.Process(
-                    target=_enter, args=(main, far, dict(environ), inherited), daemon=True, name="shmvec"
-                )
-                self._process.start()
-                # Otherwise any process that the user forks would terminate it on exit.
-                multiprocessing.process._children.discard(self._process)  # type: ignore[attr-defined]
+                self._process = Started(start_method, _enter, (main, far, dict(environ), inherited))
         self.pid: int = self._process.pid
 
     @property
@@ -79,8 +75,9 @@ class Child:
         return self.exitcode is None
 
     def join(self, timeout: float | None = None) -> None:
-        if self._exitcode is None:
-            self._process.join(timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)

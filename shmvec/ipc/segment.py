@@ -5,6 +5,7 @@ import mmap
 import os
 import secrets
 import time
+from operator import attrgetter
 from pathlib import Path
 
 import posix_ipc
@@ -12,6 +13,7 @@ import posix_ipc
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor
+from shmvec.ipc.holder import later
 
 _SURELY_FITS = 1 << 20
 _STALE_SECONDS = 600
@@ -50,7 +52,7 @@ class Segment:
             raise _too_large(size, purpose)
         descriptor = _in_shm(size)
         if descriptor is None:
-            descriptor = Descriptor(linux.anonymous_file())
+            descriptor = linux.anonymous_file()
             try:
                 linux.reserve(descriptor.fileno(), size)
             except OSError as error:
@@ -76,15 +78,17 @@ def _in_shm(size: int) -> Descriptor | None:
         disk = os.statvfs(linux.SHM_DIR)
         if 2 * size > disk.f_bavail * disk.f_frsize - _SURELY_FITS:
             return None
-        shared = posix_ipc.SharedMemory(name, posix_ipc.O_CREX, mode=0o600)
+        shared = later(posix_ipc.SharedMemory, name, posix_ipc.O_CREX, 0o600)
+        (descriptor,) = Descriptor.collect(map(attrgetter("fd"), shared), 1)
     except (OSError, posix_ipc.Error):
         return None
     finally:
-        with contextlib.suppress(OSError, posix_ipc.Error):
+        try:  # noqa: SIM105 (contextlib.suppress is Python code, in which a handler could run.)
             posix_ipc.unlink_shared_memory(name)
-    descriptor = Descriptor(shared.fd)
+        except (OSError, posix_ipc.Error):
+            pass
     try:
-        linux.reserve(shared.fd, size)
+        linux.reserve(descriptor.fileno(), size)
     except OSError:
         descriptor.close()
         return None

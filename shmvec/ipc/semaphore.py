@@ -4,13 +4,15 @@ import _signal
 import contextlib
 import errno
 import signal
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import posix_ipc
 from posix_ipc import BusyError as BusyError
 
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
-from shmvec.ipc.segment import fresh_name
+from shmvec.ipc.holder import Holder, fill, later
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _DEFERRED = tuple(int(number) for number in signal.valid_signals() - _FAULTS)
@@ -21,16 +23,28 @@ def unlink_semaphore(name: str) -> None:
         posix_ipc.unlink_semaphore(name)
 
 
-class Semaphore:
+def while_named(names: Sequence[str], function: Callable[[], None]) -> None:
+    """Run `function`, which creates these semaphores in order, and then unlink them whatever happened."""
+    # All built in, so no handler runs before the last name is gone.
+    unlink_all: Callable[[], object] = partial(list, map(posix_ipc.unlink_semaphore, names))
+    try:
+        function()
+    finally:
+        try:  # noqa: SIM105
+            unlink_all()
+        except posix_ipc.ExistentialError:
+            pass
+
+
+class Semaphore(Holder[posix_ipc.Semaphore]):
     """A wake-up call and a memory fence. What happened is always read from a counter, so a token
     that is lost or left over costs time and nothing else."""
 
-    def __init__(self, name: str | None = None, *, create: bool = False) -> None:
-        """Create a semaphore that only this user can open, or open the one called `name` unless `create`."""
-        self.name = name or fresh_name()
-        flags = posix_ipc.O_CREX if create or not name else 0
+    def __init__(self, name: str, *, create: bool = False) -> None:
+        """Open the semaphore called `name`, or create one that only this user can open."""
+        super().__init__(posix_ipc.Semaphore.close)  # Merely dropping it would leave it mapped.
         try:
-            self._handle = posix_ipc.Semaphore(self.name, flags, mode=0o600)
+            fill([self], later(posix_ipc.Semaphore, name, posix_ipc.O_CREX if create else 0, 0o600))
         except (OSError, posix_ipc.Error) as error:
             if "files open" in str(error):  # posix_ipc sets no errno.
                 raise OSError(errno.EMFILE, str(error)) from error
@@ -38,13 +52,13 @@ class Semaphore:
                 f"cannot open a semaphore ({error}): {linux.SHM_DIR} must be writable, shared by all "
                 "processes of the pool, and have 8 KiB free for each worker"
             ) from error
-        self.post = self._handle.release
-        self.acquire = self._handle.acquire  #: For the hot path: `acquire(0)` raises BusyError.
+        self.post = self.held[0].release
+        self.acquire = self.held[0].acquire  #: For the hot path: `acquire(0)` raises BusyError.
 
     def take(self, timeout: float = 0) -> bool:
         """Take a token, waiting up to `timeout` seconds. A signal ends the wait early."""
         try:
-            self._handle.acquire(timeout)
+            self.acquire(timeout)
         except (BusyError, posix_ipc.SignalError):
             return False
         return True
@@ -62,11 +76,3 @@ class Semaphore:
             return self.take(timeout)
         finally:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def close(self) -> None:
-        with contextlib.suppress(posix_ipc.ExistentialError):
-            self._handle.close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_handle"):  # posix_ipc would keep it mapped.
-            self.close()

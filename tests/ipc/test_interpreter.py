@@ -5,13 +5,13 @@ import pytest
 
 import shmvec
 from shmvec.ipc.interpreter import Interpreter
-from tests.support import counters
+from tests.support import counters, eventually
 
 
 @pytest.mark.parametrize(("code", "exitcode"), [("exit(3)", 3), ("import os; os.abort()", -signal.SIGABRT)])
 def test_the_exit_code_can_be_read_again(code, exitcode):
     process = Interpreter(["-c", code], os.environ, 2)
-    process.join()
+    assert eventually(lambda: process.exitcode is not None)
     assert process.exitcode == process.exitcode == exitcode
     process.close()
     with pytest.raises(ChildProcessError):

@@ -1,0 +1,56 @@
+"""Ctrl-C wherever Python can deliver it, in the code that opens and closes things."""
+
+import gc
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shmvec
+from shmvec.engine import handles
+from tests.conftest import descriptors
+from tests.interrupts import Interrupter
+from tests.support import counters
+
+OPENING = "ipc/descriptors", "ipc/holder", "ipc/segment", "ipc/semaphore", "ipc/linux", "/socket.py"
+
+
+def holdings():
+    gc.collect()
+    semaphores = Path("/proc/self/maps").read_text().count("/dev/shm/sem.")
+    return len(descriptors()), len(psutil.Process().children()), semaphores
+
+
+@pytest.mark.parametrize(
+    ("start_method", "files"),
+    [("fork", OPENING), ("fork", ["ipc/started", "popen_fork"]), (None, ["ipc/interpreter"])],
+    ids=["descriptors", "fork", "interpreter"],
+)
+def test_an_interrupt_anywhere_in_a_restart_leaks_nothing(start_method, files, monkeypatch):
+    names, fresh_name = [], handles.fresh_name
+    monkeypatch.setattr(handles, "fresh_name", lambda: names.append(fresh_name()) or names[-1])
+    interrupter = Interrupter(*files)
+    with shmvec.Pool(counters(1), start_method=start_method, max_restarts=10**6) as pool:
+        pool.reset()
+        before = holdings()
+        places = None
+        while places != []:
+            os.kill(pool.worker_pids[0], signal.SIGKILL)
+            places = list(iter(lambda: interrupter.run(pool.reset), None))
+            assert pool.step([7]).obs[0, 2:].tolist() == [1, 7]
+            assert holdings() == before, places
+    assert len(interrupter.visited) > 10
+    assert [name for name in names if Path("/dev/shm", f"sem.{name[1:]}").exists()] == []
+
+
+def test_an_interrupt_anywhere_in_a_large_message_leaks_nothing():
+    interrupter = Interrupter(*OPENING, "ipc/channel")
+    with shmvec.Pool(counters(1), start_method="fork") as pool:
+        before, value = holdings(), os.urandom(1 << 16)
+        while interrupter.run(lambda: (pool.set_attr("large", value), pool.get_attr("large"))):
+            pass
+        assert pool.get_attr("large") == [value]
+        assert holdings() == before
+    assert len(interrupter.visited) > 10
