@@ -98,22 +98,22 @@ class GlobalStreams:
         self._torch: Any = None
 
     def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._swap()
+        if self._depth == 0:
+            self._swap(entering=True)
+        self._depth += 1  # Last, since no `__exit__` follows an interrupt in here.
 
     def __exit__(self, *error: object) -> None:
         self._depth -= 1
         if self._depth == 0:
-            self._swap()
+            self._swap(entering=False)
 
-    def _swap(self) -> None:
+    def _swap(self, entering: bool) -> None:
         python, numpy = random.getstate(), np.random.get_state()
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         self._python, self._numpy = python, numpy
         torch = sys.modules.get("torch")
-        if torch is not None and self._torch is None and self._depth:  # It may be imported at any time.
+        if torch is not None and self._torch is None and entering:  # It may be imported at any time.
             self._torch = torch.Generator().manual_seed(self._seed).get_state()
         if torch is not None and self._torch is not None:
             state = torch.get_rng_state()

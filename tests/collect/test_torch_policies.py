@@ -22,6 +22,17 @@ def constant(*outputs):
     return layer
 
 
+class Fixed(nn.Module):
+    """As `constant`, without the product, which takes milliseconds in bfloat16."""
+
+    def __init__(self, *outputs):
+        super().__init__()
+        self.outputs = nn.Parameter(torch.tensor(outputs))
+
+    def forward(self, obs):
+        return self.outputs + obs.sum()
+
+
 def refusing_pickling():
     return nn.Sequential(
         nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), torch.jit.script(nn.Linear(3, 2))
@@ -100,7 +111,7 @@ def test_torch_that_is_first_imported_inside_the_policy_is_seeded(tmp_path):
         (constant(9, 0.2, 0, 0.8), {"columns": slice(1, None)}),
         (constant(0.8, 0, 9, 0.2), {"columns": [3, 1, 0]}),
         (constant(1000, -np.inf, 1000 + np.log(4)), {"outputs": "logits"}),
-        (constant(0.2, 0, 0.8).bfloat16(), {}),
+        (Fixed(0.2, 0, 0.8).bfloat16(), {}),
     ],
 )
 def test_discrete_actions_have_the_given_chances(module, arguments):

@@ -32,7 +32,7 @@ def parts(value: Any) -> Iterator[Part]:
     if isinstance(value, Mapping):
         mutable = isinstance(value, MutableMapping)
         for key, item in value.items():
-            yield Part(key, key, item, partial(operator.setitem, value, key) if mutable else None)  # type: ignore[arg-type]
+            yield Part(key, key, item, partial(operator.setitem, value, key) if mutable else None)
     elif isinstance(value, list | tuple | deque):  # Numbers in these are mostly histories, which can be long.
         yield from (Part(k, k, item) for k, item in enumerate(value) if not isinstance(item, PLAIN))
     elif isinstance(value, MethodType):

@@ -53,29 +53,29 @@ def forward(module: Any, obs: Any, *, add_batch: bool = False, keep_integers: bo
             break
     else:
         like = torch.empty(0)
-
-    def convert(part: Any) -> Any:
-        if not isinstance(part, np.ndarray):
-            if isinstance(part, Mapping):
-                return {key: convert(each) for key, each in part.items()}
-            if isinstance(part, tuple):
-                return tuple(map(convert, part))
-            if not isinstance(part, int | float | np.number | np.bool_ | list) and not is_tensor(part):
-                return part
-        array = np.array(
-            part, order="C"
-        )  # A copy: torch takes neither negative strides nor read-only memory.
-        if (kind := array.dtype.kind) == "O":
-            return part
-        tensor, dtype = torch.from_numpy(array[None] if add_batch else array), like.dtype
-        if kind != "f" and keep_integers:
-            dtype = tensor.dtype
-        elif kind == "i" and any(isinstance(each, torch.nn.Embedding) for each in module.modules()):
-            dtype = torch.int64
-        return tensor if tensor.dtype is dtype and like.is_cpu else tensor.to(like.device, dtype)
-
     with torch.no_grad():
-        return module(convert(obs))
+        return module(_as_tensors(obs, module, like, add_batch, keep_integers))
+
+
+def _as_tensors(obs: Any, module: Any, like: Any, add_batch: bool, keep_integers: bool) -> Any:
+    if not isinstance(obs, np.ndarray):
+        how = module, like, add_batch, keep_integers
+        if isinstance(obs, Mapping):
+            return {key: _as_tensors(part, *how) for key, part in obs.items()}
+        if isinstance(obs, tuple):
+            return tuple(_as_tensors(part, *how) for part in obs)
+        if not isinstance(obs, int | float | np.number | np.bool_ | list) and not is_tensor(obs):
+            return obs
+    array = np.array(obs, order="C")  # A copy: torch takes neither negative strides nor read-only memory.
+    if (kind := array.dtype.kind) == "O":
+        return obs
+    torch = sys.modules["torch"]
+    tensor, dtype = torch.from_numpy(array[None] if add_batch else array), like.dtype
+    if kind != "f" and keep_integers:
+        dtype = tensor.dtype
+    elif kind == "i" and any(isinstance(part, torch.nn.Embedding) for part in module.modules()):
+        dtype = torch.int64
+    return tensor if tensor.dtype is dtype and like.is_cpu else tensor.to(like.device, dtype)
 
 
 def reduce_module(value: Any) -> Any:

@@ -11,9 +11,9 @@ from shmvec.collect.policies.knobs import Knobs
 from shmvec.collect.policies.overlap import dumps_keeping_views
 from shmvec.collect.workers.backends import open_backend
 from shmvec.collect.workers.remote import Base, Harvest, Parcel, RemoteWorker, stop_all
-from shmvec.collect.workers.settings import Place, Settings, Spaces
+from shmvec.collect.workers.settings import Place, Settings, Spaces, alike
 from shmvec.collect.workers.tally import Tally
-from shmvec.collect.workers.worker import Worker, alike
+from shmvec.collect.workers.worker import Worker
 from shmvec.engine import faults
 from shmvec.engine.options import Options
 from shmvec.errors import UsageError

@@ -13,8 +13,7 @@ import numpy as np
 
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.randomness import derive_seed
-from shmvec.collect.workers.settings import Settings, Spaces
-from shmvec.collect.workers.worker import alike
+from shmvec.collect.workers.settings import Settings, Spaces, alike
 from shmvec.errors import DatasetError, UsageError
 
 if TYPE_CHECKING:

@@ -15,9 +15,10 @@ from shmvec.collect.fragment import Fragment
 from shmvec.collect.policies.knobs import Knobs, write_knobs
 from shmvec.collect.randomness import derive_seed
 from shmvec.collect.workers.backends import Backend, Host
+from shmvec.collect.workers.filters import Statistics
 from shmvec.collect.workers.settings import Place, Settings, Spaces
 from shmvec.collect.workers.streams import reseed_built, reseed_copy
-from shmvec.collect.workers.tally import Statistics, Tally
+from shmvec.collect.workers.tally import Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine.faults import headline
 from shmvec.engine.options import Options
@@ -59,7 +60,7 @@ class Base:
 
     def pack(self, method: Callable[..., Any], *args: Any) -> bytes:
         """A call of a worker's method that gives a `Harvest`. Any function of the user's may sample."""
-        return pack_call(_harvest, self.tally.statistics, method, *args)
+        return pack_call(_harvest, self.tally.filters.statistics, method, *args)
 
 
 class RemoteWorker:
@@ -264,5 +265,5 @@ def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int, kn
 
 
 def _harvest(worker: Worker, statistics: Statistics, method: Callable[..., Any], *args: Any) -> Harvest:
-    worker._tally.statistics, before = statistics, worker._steps
+    worker._tally.filters.statistics, before = statistics, worker._steps
     return Harvest(method(worker, *args), worker._tally.take_news(), worker._steps - before)

@@ -137,7 +137,7 @@ class Run:
     def _filter(self, lane: Lane, obs: Any, learn: bool) -> Any:
         if self._settings.observation_filter is None:
             return obs
-        return self._tally.normalize(lane.policy_id, self._envs.spaces[lane.agent_id][0], obs, learn)
+        return self._tally.filters.normalize(lane.policy_id, self._envs.spaces[lane.agent_id][0], obs, learn)
 
     def _begin_episodes(self, worker: "Worker", rows: Array) -> None:
         for row in rows[self._lengths[rows] == 0].tolist():

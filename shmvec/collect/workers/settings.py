@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from gymnasium import Space
 
 from shmvec.engine.options import check_integer
+from shmvec.layout.tree import Tree, shape_of
 
 CALLBACKS = "on_episode_start", "on_episode_step", "on_episode_end", "postprocess_fragment", "on_sample_end"
 
@@ -125,6 +126,12 @@ class Settings:
         names = list(given) if isinstance(given, Mapping) else ours
         if set(names) - set(CALLBACKS) or not (names or isinstance(given, Mapping)):
             raise ValueError(f"callbacks may have {', '.join(CALLBACKS)}, but has {names or 'none of them'}")
+
+
+def alike(one: Iterable[Any], other: Iterable[Any]) -> bool:
+    """Whether the values of these spaces have the same nesting, shapes and dtypes."""
+    pairs = zip(one, other, strict=True)
+    return all(Tree(shape_of(a), "").matches(Tree(shape_of(b), "")) for a, b in pairs)
 
 
 def check_choice(name: str, value: Any, *choices: Any) -> None:

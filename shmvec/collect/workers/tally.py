@@ -2,22 +2,12 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import Any
 
-import numpy as np
-from gymnasium import Space, spaces
+from shmvec.collect.workers.filters import Filters
 
-from shmvec.layout.tree import Array
-
-if TYPE_CHECKING:
-    from shmvec.jit.stats import RunningStats
-
-CLIP = 10.0  #: In standard deviations.
 KEPT_EPISODES = 10_000
-
-#: By policy id and the name of a leaf.
-Statistics = dict[tuple[Hashable, str], "RunningStats"]
 
 
 @dataclasses.dataclass
@@ -42,95 +32,14 @@ class Tally:
 
     def __init__(self) -> None:
         self.episodes: deque[EpisodeRecord] = deque(maxlen=KEPT_EPISODES)
-        self.statistics: Statistics = {}
-        self._fresh: Statistics = {}
+        self.filters = Filters()
 
     def take_news(self) -> "Tally":
         news = Tally()
         news.episodes, self.episodes = self.episodes, news.episodes
-        news.statistics, self._fresh = self._fresh, {}
+        news.filters = self.filters.take_news()
         return news
 
     def merge(self, news: "Tally") -> None:
         self.episodes += news.episodes
-        for key, fresh in news.statistics.items():
-            _add(self.statistics, key, fresh)
-
-    def normalize(
-        self, policy_id: Hashable, space: Space[Any], obs: Any, learn: bool, name: str = "obs"
-    ) -> Any:
-        """`obs` of `space`, with each Box standardised. With `learn`, it first joins the statistics."""
-        if isinstance(space, spaces.Dict):
-            parts = space.spaces.items()
-            return {k: self.normalize(policy_id, part, obs[k], learn, f"{name}[{k!r}]") for k, part in parts}
-        if isinstance(space, spaces.Tuple):
-            return tuple(
-                self.normalize(policy_id, part, obs[i], learn, f"{name}[{i}]") for i, part in enumerate(space)
-            )
-        return (
-            self._normalize_box((policy_id, name), space, obs, learn)
-            if isinstance(space, spaces.Box)
-            else obs
-        )
-
-    def _normalize_box(self, key: tuple[Hashable, str], space: spaces.Box, obs: Any, learn: bool) -> Array:
-        from shmvec.jit.stats import RunningStats  # Here, as numba takes a worker half a second to load.
-
-        empty = RunningStats.empty(space.shape)
-        if learn:
-            batch = empty.updated(obs)
-            _add(self.statistics, key, batch)
-            _add(self._fresh, key, batch)
-        return self.statistics.get(key, empty).normalize(obs, CLIP, _dtype(space))
-
-    def export(self) -> dict[Hashable, dict[str, dict[str, Any]]]:
-        state: dict[Hashable, dict[str, dict[str, Any]]] = {}
-        for (policy_id, name), stats in self.statistics.items():
-            state.setdefault(policy_id, {})[name] = dataclasses.asdict(stats)
-        return state
-
-    def restore(
-        self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]], seen: Mapping[Hashable, Space[Any]]
-    ) -> None:
-        """`seen` has the observation space of each policy. A state that does not fit changes nothing."""
-        from shmvec.jit.stats import RunningStats
-
-        for policy_id, leaves in state.items():
-            found = {name: np.shape(stats["mean"]) for name, stats in leaves.items()}
-            if found != (wanted := dict(_box_shapes(seen.get(policy_id), "obs"))):
-                raise ValueError(
-                    f"the filter of policy {policy_id!r} is for the shapes {found}, but it observes {wanted}"
-                )
-        self.statistics = {
-            (policy_id, name): RunningStats(
-                int(stats["count"]),
-                np.array(stats["mean"], np.float64),
-                np.array(stats["squares"], np.float64),
-            )
-            for policy_id, leaves in state.items()
-            for name, stats in leaves.items()
-        }
-
-
-def filtered_space(space: Space[Any]) -> Space[Any]:
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, filtered_space(part)) for key, part in space.spaces.items()])
-    if isinstance(space, spaces.Tuple):
-        return spaces.Tuple([filtered_space(part) for part in space.spaces])
-    return spaces.Box(-CLIP, CLIP, space.shape, _dtype(space)) if isinstance(space, spaces.Box) else space
-
-
-def _box_shapes(space: Space[Any] | None, name: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-    if isinstance(space, spaces.Box):
-        yield name, space.shape
-    elif isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _box_shapes(part, f"{name}[{key!r}]")
-
-
-def _dtype(space: spaces.Box) -> Any:
-    return np.float64 if space.dtype == np.float64 else np.float32
-
-
-def _add(statistics: Statistics, key: tuple[Hashable, str], more: "RunningStats") -> None:
-    statistics[key] = statistics[key].merged(more) if key in statistics else more
+        self.filters.merge(news.filters)

@@ -8,10 +8,11 @@ from shmvec.collect.fragment import Fragment
 from shmvec.collect.policies import weights as policy_weights
 from shmvec.collect.randomness import SEED_LIMIT, GlobalStreams, derive_seed
 from shmvec.collect.workers.envs import WorkerEnvs
+from shmvec.collect.workers.filters import filtered_space
 from shmvec.collect.workers.lane import Lane
 from shmvec.collect.workers.run import Run
-from shmvec.collect.workers.settings import Place, Settings, Spaces, is_builder
-from shmvec.collect.workers.tally import Tally, filtered_space
+from shmvec.collect.workers.settings import Place, Settings, Spaces, alike, is_builder
+from shmvec.collect.workers.tally import Tally
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Tree, shape_of
 
@@ -103,7 +104,7 @@ class Worker:
         policy_id = self._only(policy_id)
         if self._settings.observation_filter is None:
             return obs
-        return self._tally.normalize(policy_id, self._spaces[policy_id][0], obs, learn=False)
+        return self._tally.filters.normalize(policy_id, self._spaces[policy_id][0], obs, learn=False)
 
     def stop(self) -> None:
         """Close the envs. The policies stay usable."""
@@ -176,9 +177,3 @@ def _copy_weights(policy: Any) -> Any:
     weights = policy_weights.get_weights(policy)
     # A policy's own method mostly returns the live arrays, as `state_dict` does.
     return copy.deepcopy(weights) if policy_weights.manages_own_weights(policy) else weights
-
-
-def alike(one: Iterable[Any], other: Iterable[Any]) -> bool:
-    """Whether the values of these spaces have the same nesting, shapes and dtypes."""
-    pairs = zip(one, other, strict=True)
-    return all(Tree(shape_of(a), "").matches(Tree(shape_of(b), "")) for a, b in pairs)

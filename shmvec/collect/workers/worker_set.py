@@ -211,7 +211,7 @@ class WorkerSet:
 
     def get_filters(self) -> dict[Hashable, dict[str, dict[str, Any]]]:
         """A copy of the merged statistics: `{policy_id: {leaf: {"count", "mean", "squares"}}}`."""
-        return self._tally.export()
+        return self._tally.filters.export()
 
     @exclusive
     def set_filters(self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]]) -> None:
@@ -219,7 +219,7 @@ class WorkerSet:
         self._settings.check_ids(state, "state")
         if state and self._settings.observation_filter is None:
             raise ValueError('this set has no filter to restore; make it with observation_filter="mean_std"')
-        self._tally.restore(state, {key: pair[0] for key, pair in self._local._spaces.items()})
+        self._tally.filters.restore(state, {key: pair[0] for key, pair in self._local._spaces.items()})
 
     @property
     def worker_pids(self) -> list[int]:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from shmvec import Fragment
+from shmvec import Fragment, WorkerSet
 from tests.support import Counter, assert_same
 
 
@@ -29,6 +29,10 @@ class Constant:
 
     def __call__(self, obs):
         return np.full(len(obs), self.value[0])
+
+
+def alone(env_creator=counter, policies=Constant, **options):
+    return WorkerSet(env_creator, policies, num_workers=0, **options)
 
 
 class Noisy:

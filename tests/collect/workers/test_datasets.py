@@ -21,18 +21,14 @@ from tests.collect.workers.parts import (
     Nested,
     Noisy,
     Relay,
+    alone,
     assert_same_fragments,
     cartpole,
-    counter,
     nested_policy,
 )
 from tests.support import Counter, assert_same, run_script
 
 SPACES = Counter.observation_space, Counter.action_space
-
-
-def alone(env_creator=counter, policies=Constant, **options):
-    return WorkerSet(env_creator, policies, num_workers=0, **options)
 
 
 def record(path, episodes, action=0):

@@ -12,23 +12,19 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shmvec import Fragment, UsageError, WorkerSet, torch_policy
+from shmvec import Fragment, UsageError, torch_policy
 from tests.collect.workers.parts import (
     Constant,
     Nested,
     Noisy,
     Relay,
+    alone,
     assert_same_fragments,
     cartpole,
-    counter,
     lean,
     nested_policy,
 )
 from tests.support import Counter
-
-
-def alone(env_creator=counter, policies=Constant, **options):
-    return WorkerSet(env_creator, policies, num_workers=0, **options)
 
 
 def test_fragments_have_a_fixed_length_and_go_on_where_the_last_ended():
@@ -146,6 +142,18 @@ def test_a_torch_module_gets_tensors_and_the_trainers_generators_are_left_alone(
     assert_same_fragments(one, other)
     own = torch.rand(1, generator=torch.Generator().manual_seed(1)).item()
     assert draws == (random.Random(1).random(), np.random.RandomState(1).rand(), own)
+
+
+def test_a_torch_module_gets_integers_and_texts_as_they_are():
+    class Net(torch.nn.Linear):
+        def forward(self, obs):
+            seen.append((obs["image"].dtype, obs["pair"][1].dtype, obs["text"].dtype))
+            return nested_policy(obs)
+
+    seen = []
+    with alone(Nested, Net(1, 1).double(), fragment_length=1) as workers:
+        workers.sample()
+    assert seen == [(torch.uint8, torch.float64, object)]
 
 
 def test_a_seed_that_was_drawn_repeats_the_run():
