@@ -77,12 +77,13 @@ class MultiAgentVecEnv(EnvOwner):
         return result.obs, rewards, terminations, truncations, self._infos(result)
 
     def state(self) -> Any:
-        """The global states [N, ...] that go with the latest observations; a tuple if they are not arrays.
+        """The global states [N, ...] that go with the latest observations; a tuple if they do not stack.
 
         While it is asked for between all steps, it comes with the step's results.
         """
         states = self._games.states()
-        return np.stack(states) if all(isinstance(each, np.ndarray) for each in states) else tuple(states)
+        stack = all(isinstance(each, np.ndarray) and each.shape == states[0].shape for each in states)
+        return np.stack(states) if stack else tuple(states)
 
     def render(self) -> list[Any]:
         """What each env renders."""

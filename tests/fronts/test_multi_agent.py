@@ -100,6 +100,14 @@ def test_next_step_shows_the_last_observation_and_state():
     ]
 
 
+def test_states_that_do_not_stack_come_as_a_tuple():
+    with MultiAgentVecEnv([Relay] * 2, num_workers=0) as envs:
+        envs.reset(seed=1)
+        for odd in np.ones(3), "fog":
+            envs.set_attr("state", lambda odd=odd: odd, env_ids=1)
+            assert_same(envs.state(), (np.array([1, 0]), odd))
+
+
 def test_attributes_reach_through_pettingzoos_wrappers():
     make = partial(simple_spread_v4.parallel_env, render_mode="rgb_array")
     with MultiAgentVecEnv([make] * 2, num_workers=0) as envs:
