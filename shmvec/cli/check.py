@@ -6,6 +6,7 @@ import argparse
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -27,6 +28,8 @@ OK, SKIPPED = "ok", "skipped"
 
 # A reset is slow if it takes both this long and this many steps' time.
 _SLOW_RESET_SECONDS, _SLOW_RESET_STEPS = 0.02, 20
+# A line of shmvec's own tells the env's author nothing.
+_OWN_FRAME = f'File "{Path(__file__).parents[1]}/'
 _STYLES = {OK: "green", SKIPPED: "dim", WARNING: "yellow", ERROR: "bold red"}
 
 
@@ -165,7 +168,8 @@ class Examination:
         except HostError as error:
             trace = "".join(getattr(error, "__notes__", ()))
             frames = [line.strip() for line in trace.splitlines() if line.startswith('  File "')]
-            problem = "\n".join([f"{doing} failed: {error}", *frames[-1:]])
+            place = [frame for frame in frames[-1:] if not frame.startswith(_OWN_FRAME)]
+            problem = "\n".join([f"{doing} failed: {error}", *place])
             fix = (
                 fix or "Correct this in the env; a pool fails likewise. If it is only slow, raise --timeout."
             )

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-envs", type=whole_number(1), metavar="N", required=True)
     add("--name", type=server_name, required=True, help="what trainers pass to shmvec.connect")
     add("--workers", type=whole_number(1), metavar="N", help="default: one per core")
-    add("--worker-threads", type=whole_number(1), default=1, metavar="N", help="for BLAS, OpenMP and torch")
+    add("--worker-threads", type=whole_number(1), default=1, metavar="N", help="for BLAS, torch and the like")
     add("--pin-workers", action="store_true", help="keep each worker on one core")
     add("--max-restarts", type=whole_number(0), default=0, metavar="N", help="for each trainer (default: 0)")
     add("--step-timeout", type=duration, metavar="S", help="when a silent worker is hung (default: never)")

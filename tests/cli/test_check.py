@@ -48,7 +48,7 @@ def test_another_dialect_passes_without_gymnasiums_checker(check):
         ("NoSuperReset", "gymnasium", r"super\(\).reset"),
         ("Raises", "results", r"(?s)ZeroDivisionError.*check_envs.py.*in reward"),
         ("Crashes", "results", "exit status 3"),
-        ("not_an_env", "factory", "returned a dict"),
+        ("not_an_env", "factory", r"returned a dict[^\n]*$"),
     ],
 )
 def test_each_planted_error_is_found(check, env, name, problem, request):
