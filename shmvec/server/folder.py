@@ -91,7 +91,7 @@ def _opened(*, create: bool = False) -> Iterator[int]:
         if create:
             with contextlib.suppress(FileExistsError):
                 path.mkdir(0o700, parents=True)
-        folder = Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+        folder = Descriptor.open(os.open, path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not create:
             raise
@@ -110,7 +110,7 @@ def _opened(*, create: bool = False) -> Iterator[int]:
 def _locked(folder: int, name: str) -> Iterator[None]:
     file = f"{name}.lock"
     while True:
-        lock = Descriptor(os.open(file, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600, dir_fd=folder))
+        lock = Descriptor.open(os.open, file, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600, dir_fd=folder)
         with contextlib.closing(lock):
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
