@@ -55,6 +55,7 @@ def test_real_envs_equal_subproc(env_id):
     def make():
         return gym.wrappers.TransformReward(gym.make(env_id, max_episode_steps=9), lambda r: r * 1.0)
 
+    make().close()  # Or each forked worker would import its libraries.
     with forked([make] * 3, num_workers=1) as ours, subproc([make] * 3) as theirs:
         assert_same(record(ours, 30), record(theirs, 30))
 

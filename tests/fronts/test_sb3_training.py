@@ -19,6 +19,7 @@ from tests.fronts.sb3_envs import Busy, Masked, point_maze
 from tests.support import assert_same
 
 ON_POLICY = {"seed": 3, "device": "cpu", "n_steps": 32, "batch_size": 32, "n_epochs": 2}
+TWO_UPDATES = 2 * 3 * ON_POLICY["n_steps"]  # The second learns from actions that the first has changed.
 OFF_POLICY = {"seed": 3, "device": "cpu", "buffer_size": 1000, "learning_starts": 60, "batch_size": 16}
 
 pendulum = partial(gym.make, "Pendulum-v1", max_episode_steps=11)
@@ -37,6 +38,7 @@ def weights(model):
 
 
 def assert_learns_alike(make_env, make_model, steps):
+    make_env().close()  # Or each forked worker would import its libraries.
     learnt = []
     for cls in partial(ShmVecEnv, num_workers=2), SubprocVecEnv:
         with contextlib.closing(cls([make_env] * 3, "fork")) as envs:
@@ -49,12 +51,14 @@ def assert_learns_alike(make_env, make_model, steps):
 
 @pytest.mark.parametrize("make_env", [partial(gym.make, "CartPole-v1", max_episode_steps=15), pendulum])
 def test_ppo_learns_the_same_weights(make_env):
-    assert_learns_alike(make_env, lambda envs: PPO("MlpPolicy", envs, **ON_POLICY), 300)
+    assert_learns_alike(make_env, lambda envs: PPO("MlpPolicy", envs, **ON_POLICY), TWO_UPDATES)
 
 
 def test_ppo_learns_the_same_weights_through_normalisation_and_stacking():
     assert_learns_alike(
-        pendulum, lambda envs: PPO("MlpPolicy", VecFrameStack(VecNormalize(envs), 3), **ON_POLICY), 300
+        pendulum,
+        lambda envs: PPO("MlpPolicy", VecFrameStack(VecNormalize(envs), 3), **ON_POLICY),
+        TWO_UPDATES,
     )
 
 
@@ -85,7 +89,7 @@ def test_her_learns_the_same_weights():
 
 
 def test_maskable_ppo_learns_the_same_weights():
-    assert_learns_alike(Masked, lambda envs: MaskablePPO("MlpPolicy", envs, **ON_POLICY), 300)
+    assert_learns_alike(Masked, lambda envs: MaskablePPO("MlpPolicy", envs, **ON_POLICY), TWO_UPDATES)
 
 
 def test_make_vec_env_monitors_and_records_at_the_envs_frame_rate(tmp_path):

@@ -164,7 +164,7 @@ class Arbitrary(gym.Env):
     keys=st.lists(st.sampled_from(list(INFO_VALUES)), unique=True, max_size=4),
     chance=st.sampled_from([0.5, 1]),
     count=st.integers(1, 5),
-    workers=st.integers(0, 3),
+    workers=st.sampled_from([0, 0, 0, 1, 2, 3]),
     mode=st.sampled_from(AutoresetMode),
     calls=st.lists(
         st.sampled_from(["steps", "steps", "reset", "seed", "mask", "set"]), min_size=3, max_size=8

@@ -79,7 +79,7 @@ def test_a_restart_is_reported_as_for_python_envs(mode):
 
 
 def test_a_killed_worker_is_replaced():
-    with Pool([dice] * COUNT, max_restarts=1) as pool:
+    with Pool([dice] * COUNT, max_restarts=1, start_method="fork") as pool:
         pool.reset(0)
         pool.set_attr("scale", 9.0)
         (pid,) = pool.worker_pids  # Only a process can be restarted, so there is one.

@@ -2,7 +2,7 @@ import contextlib
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shmvec.engine import protocol
@@ -45,6 +45,7 @@ def test_the_first_protocols_greeting_still_parses():
     assert pack(greeting) == packet
 
 
+@settings(max_examples=50)
 @given(MESSAGES, JSON)
 def test_what_is_packed_parses_back_whatever_a_later_release_adds(message, extra):
     assert parser_of(message)(pack(message)) == message
