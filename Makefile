@@ -6,7 +6,9 @@ PIP = -m pip install --quiet --disable-pip-version-check
 demo: .venv/.core
 	.venv/bin/shmvec bench CartPole-v1
 
+# Compiled first: under PYTHONDONTWRITEBYTECODE, each of a thousand workers would do that for itself.
 test: .venv/.test .venv-legacy/.test
+	.venv/bin/python -m compileall -q shmvec tests benchmarks
 	.venv-legacy/bin/python -m pytest -q tests/legacy
 	.venv/bin/python -m pytest -q --ignore tests/legacy
 
