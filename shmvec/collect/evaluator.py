@@ -7,9 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shmvec.collect.policies.tensors import (
-    to_numpy,
-)
 from shmvec.collect.policies.vectors import vector_size
 from shmvec.collect.scoring import Plan, Score, evaluate, resume, show_context
 from shmvec.collect.shared import SharedBuffers
@@ -18,6 +15,7 @@ from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
 from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer
 from shmvec.errors import UsageError
+from shmvec.layout.actions import as_array
 from shmvec.layout.tree import Array
 
 Infos = list[dict[Any, Any]]
@@ -119,7 +117,7 @@ class ParameterEvaluator(TrialRunner):
             raise TypeError(f"dist.sample must return (params, contexts), not a {type(drawn).__name__}")
         vectors = np.array(self._as_vectors(drawn[0], "the params from dist.sample"))
         parts = [
-            tuple(leaf.pick(drawn[1])) if leaf.dtype is None else to_numpy(leaf.pick(drawn[1])).copy()
+            tuple(leaf.pick(drawn[1])) if leaf.dtype is None else as_array(leaf.pick(drawn[1])).copy()
             for leaf in tree.leaves
         ]
         counts = {len(part) if isinstance(part, tuple) or part.ndim else 0 for part in parts}
@@ -144,7 +142,7 @@ class ParameterEvaluator(TrialRunner):
         """Contiguous, [n, ...], and in the caller's dtype."""
         shape = self._vector_shape()
         try:
-            vectors = to_numpy(params)
+            vectors = as_array(params)
         except ValueError:
             raise ValueError(f"{name} must be vectors of one length, but is ragged") from None
         if vectors.dtype.kind not in "biuf":

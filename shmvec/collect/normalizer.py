@@ -12,12 +12,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shmvec.collect.policies.tensors import (
-    to_numpy,
-)
 from shmvec.errors import UsageError
 from shmvec.jit.gae import check_discount
 from shmvec.jit.stats import EPSILON, NotFiniteError, RunningStats
+from shmvec.layout.actions import as_array
 from shmvec.layout.tree import Array, Tree
 
 FORMAT, VERSION = "shmvec-normalizer", 1
@@ -198,7 +196,7 @@ def _describe(shapes: Mapping[tuple[Any, ...], tuple[int, ...]]) -> str:
 def _replaced(value: Any, path: tuple[Any, ...], function: Callable[[Array], Array]) -> Any:
     """A nested value with `function` applied to its leaf at `path`."""
     if not path:
-        return function(to_numpy(value))
+        return function(as_array(value))
     parts: Any = dict(value) if isinstance(value, Mapping) else list(value)
     parts[path[0]] = _replaced(value[path[0]], path[1:], function)
     return parts if isinstance(value, Mapping) else tuple(parts)

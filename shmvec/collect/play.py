@@ -9,14 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shmvec.collect.exploration import Explorer
-from shmvec.collect.policies.tensors import (
-    is_tensor,
-    to_numpy,
-)
 from shmvec.collect.randomness import Streams
 from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
 from shmvec.errors import MisfitError
+from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Leaf, Tree
 
 T = TypeVar("T")
@@ -164,7 +161,7 @@ def _as_action(leaf: Leaf, value: Any) -> Any:
     if type(value) is int and not leaf.shape and dtype.kind == "i":
         return value
     if type(value) is not np.ndarray and is_tensor(value):
-        value = to_numpy(value)
+        value = as_array(value)
     if type(value) is np.ndarray and value.shape == leaf.shape and value.dtype.kind == dtype.kind == "f":
         return value.copy()
     try:

@@ -9,10 +9,7 @@ import numpy as np
 
 from shmvec.collect.columns import object_array
 from shmvec.collect.policies.answers import split_answer
-from shmvec.collect.policies.tensors import (
-    is_tensor,
-    to_numpy,
-)
+from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array, Tree
 
 
@@ -83,7 +80,7 @@ class Answers:
         """A column for each leaf of the actions, with tensors fetched, and the extras."""
         actions, extras = split_answer(answer, self._tree)
         columns = [leaf.pick(actions) for leaf in self._tree.leaves]
-        return [to_numpy(column) if is_tensor(column) else column for column in columns], extras
+        return [as_array(column) if is_tensor(column) else column for column in columns], extras
 
     def store(self, t: int, envs: slice, columns: Iterable[Any], extras: Mapping[Any, Any]) -> None:
         """Keep checked action columns, and check and keep the extras. Storing again overwrites."""
@@ -100,7 +97,7 @@ class Answers:
                 column = object_array([None] * count if column is None else deepcopy(column))
             self._put(self._actions, index, t, envs, np.asarray(column))
         for name, value in extras.items():
-            array = to_numpy(value)
+            array = as_array(value)
             expected = (count, *(self.extras[name].shape[2:] if name in self.extras else array.shape[1:]))
             if array.shape != expected:
                 raise ValueError(

@@ -68,7 +68,7 @@ def map_tasks(
     waiting, jobs = deque(range(count)), list[Job]()
     ahead = 2 if engine.options.caller_steps else 1  # A caller inside a task can hand out no jobs.
     with explain_shortage():
-        tickets, inlet = map(Descriptor, os.pipe())
+        tickets, inlet = Descriptor.pipe()
     with contextlib.closing(tickets), contextlib.closing(inlet):
         os.set_blocking(tickets.fileno(), False)
         os.set_blocking(inlet.fileno(), False)
@@ -80,7 +80,7 @@ def map_tasks(
                 for worker in range(len(engine.splits)):
                     for _ in range(ahead - busy.count(worker)):
                         # Its own copy: after an interrupt, the job may yet be sent when ours is closed.
-                        own = [*descriptors, Descriptor(os.dup(tickets.fileno()))]
+                        own = [*descriptors, Descriptor.open(os.dup, tickets.fileno())]
                         jobs.append(start_task(engine, worker, _work_shift, function, args, descriptors=own))
             if done:  # Only now, so that their workers are busy again meanwhile.
                 for shift in engine.client.results(done):

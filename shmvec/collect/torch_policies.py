@@ -8,12 +8,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from shmvec.collect.policies.tensors import (
-    forward,
-    is_tensor,
-    is_torch_module,
-    to_numpy,
-)
+from shmvec.collect.policies.tensors import forward, is_torch_module
+from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
 
 Outputs = Literal["probabilities", "logits", "gaussian"]
@@ -107,4 +103,4 @@ class TorchPolicy:
 def _row(output: Any) -> Array:
     if not is_tensor(output):
         raise TypeError(f"the module must return a tensor or a tuple of them, not a {type(output).__name__}")
-    return to_numpy(output).reshape(-1)
+    return as_array(output).reshape(-1)

@@ -255,6 +255,10 @@ class InlineLink(Link):
         self.channel, self.words, self.session = wiring
         self.take_token = lambda timeout: None
 
+    def close(self) -> None:
+        super().close()
+        self.session.close()
+
     def is_idle(self) -> bool:
         return not (self.jobs or self.hung_up) and self.words[p.MAILED] == self._mail_read
 

@@ -82,6 +82,10 @@ class Session:
         words[p.FINISHED] = seq
         return order
 
+    def close(self) -> None:
+        """Let go of the board and the rings now. They are part of reference cycles."""
+        vars(self).clear()
+
     def _fill(self, seq: int, order: int, ticket: int, key: Any) -> None:
         """Any step or reset. For a plain step, it leaves a plan under `key` that skips this next time."""
         ring, slot, action_format = p.parse_destination(order)

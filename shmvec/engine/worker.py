@@ -124,7 +124,7 @@ def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descr
             channel.peek()  # A client that was interrupted has removed them, through no fault of ours.
         channel.send(Message(p.NOTICE, b""))
         session = Session(block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)())
-        stack.callback(vars(session).clear)  # Its cycles would keep every past client's rings mapped.
+        stack.callback(session.close)
         waiter = Waiter(words, go, channel, launch.home)
         while not words[p.DISMISSED]:
             waiter.wait(words[p.FINISHED] + 1)

@@ -21,6 +21,10 @@ _SPECS = "observation_spec", "action_spec"
 _DIMS = "obs_dim", "act_dim"
 
 
+class SeedIgnored(UserWarning):
+    """An env has no way to take the seed that it was given."""
+
+
 def adapt(env: Any) -> Any:
     """`env` itself if it is a Gymnasium env, so that the common case pays for no layer."""
     if advice := _belongs_elsewhere(env):
@@ -139,6 +143,7 @@ class _Foreign(Adapter):
         else:
             warnings.warn(
                 f"{kind} has neither reset(seed=) nor seed(), so the seed is ignored; seed it in its factory",
+                SeedIgnored,
                 stacklevel=1,
             )
         return self.env.reset(**arguments)

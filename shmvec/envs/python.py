@@ -1,6 +1,7 @@
 """The block of ordinary Python envs."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter_ns
 from typing import Any
@@ -19,7 +20,7 @@ from shmvec.envs.block import (
     as_reward,
     for_each_env,
 )
-from shmvec.envs.dialects import adapt
+from shmvec.envs.dialects import SeedIgnored, adapt
 from shmvec.errors import MisfitError
 
 Step = tuple[Any, Any, Any, Any, Any]
@@ -98,9 +99,9 @@ class PythonBlock:
     def restore(self, seeds: Sequence[int]) -> None:
         for row, seed in enumerate(seeds):
             try:
-                obs, *_, info = self._reset(
-                    row, seed=seed, options=copy.deepcopy(self._kept_options.get(row))
-                )
+                options = copy.deepcopy(self._kept_options.get(row))
+                with warnings.catch_warnings(action="ignore", category=SeedIgnored):  # Nobody asked for it.
+                    obs, *_, info = self._reset(row, seed=seed, options=options)
             except Exception as error:
                 raise EnvsFailed({row: error}) from None
             self._latest[row] = obs

@@ -38,10 +38,8 @@ os.register_at_fork(after_in_child=_close_private)
 class Descriptor(Holder[int]):
     """Owns a file descriptor, which it closes once: on request, when collected, or in a forked child."""
 
-    def __init__(self, fd: int | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__(os.close)
-        if fd is not None:
-            self.held.append(fd)
         keep_from_forks(self)
 
     @classmethod

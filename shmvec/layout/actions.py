@@ -1,5 +1,6 @@
 """Actions in shared memory, in whatever dtype the caller used."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,9 +25,19 @@ def action_fields(tree: Tree, num_envs: int) -> dict[Any, Any]:
     return fields | {"formats": ((MOST_FORMATS, len(tree.leaves)), np.uint8)}
 
 
+def is_tensor(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
 def as_array(value: Any) -> Array:
-    """A list, an array or a tensor on any device, as an array."""
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    """A list, an array or a tensor on any device as an array, perhaps of the same memory. Floats that numpy
+    lacks become float32, which holds them exactly."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    try:
+        return np.asarray(value.numpy(force=True))
+    except TypeError:
+        return np.asarray(value.float().numpy(force=True))
 
 
 class ActionTable:

@@ -119,6 +119,20 @@ def test_each_env_is_closed_once(how, tmp_path):
     assert obs.tolist() == [[0, 0, 0, -1]] * 3
 
 
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"caller_steps": True}, {}], ids=str)
+def test_close_releases_every_descriptor_without_the_garbage_collector(options):
+    before = descriptors()
+    gc.disable()
+    try:
+        with shmvec.Pool(counters(2, length=1), start_method="fork", **options) as pool:
+            pool.reset()
+            for _ in range(3):
+                pool.step([0, 0])
+        assert descriptors().items() <= before.items()
+    finally:
+        gc.enable()
+
+
 def test_a_close_that_raises_is_a_warning_and_one_that_hangs_is_killed():
     fns = [lambda: Closing(lambda: 1 / 0), lambda: Closing(lambda: time.sleep(600))]
     pool = shmvec.Pool(fns, num_workers=2, start_method="fork")

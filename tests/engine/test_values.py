@@ -127,7 +127,8 @@ def test_actions_arrive_in_the_callers_dtype():
         for dtype in dtypes:
             pool.step(np.ones((1, 2), dtype))
         pool.step(torch.ones(1, 2, requires_grad=True))
-        assert [action.dtype for action in pool.get_attr("actions")[0]] == [*dtypes, np.float32]
+        pool.step(torch.ones(1, 2, dtype=torch.bfloat16))
+        assert [action.dtype for action in pool.get_attr("actions")[0]] == [*dtypes, np.float32, np.float32]
 
 
 def test_a_reset_by_hand_cancels_the_automatic_one():

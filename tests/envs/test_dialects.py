@@ -87,6 +87,16 @@ def test_a_seed_or_options_that_cannot_be_delivered_are_not_dropped_in_silence()
         env.reset(options={"level": 2})
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_restart_does_not_warn_of_a_seed_that_nobody_gave():
+    def make():
+        return SimpleNamespace(obs_dim=1, act_dim=1, reset=lambda: [0.0], step=lambda _: 1 / 0)
+
+    with shmvec.Pool([make], num_workers=0, max_restarts=1) as pool:
+        pool.reset()
+        assert pool.step([[0.0]]).infos["restarted"].all()
+
+
 def test_a_step_of_the_wrong_length_names_the_env():
     def make():
         return SimpleNamespace(obs_dim=1, act_dim=1, reset=lambda: [0.0], step=lambda _: ([0.0], 0, False))

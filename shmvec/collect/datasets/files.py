@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shmvec.errors import DatasetError
+from shmvec.ipc.descriptors import Descriptor
 
 try:
     import h5py
@@ -104,11 +105,8 @@ def replacing(file: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with contextlib.closing(Descriptor.open(os.open, path, os.O_RDONLY)) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _seal(metadata: dict[str, Any]) -> str:

@@ -44,7 +44,7 @@ class DatasetWriter:
             episodes.check_space(space, name)
             spaces[name] = files.serialize_space(space)
         self._data.mkdir(parents=True, exist_ok=True)
-        self._lock = Descriptor(os.open(self._data / "writer.lock", os.O_RDWR | os.O_CREAT, 0o666))
+        self._lock = Descriptor.open(os.open, self._data / "writer.lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._take_lock()
             self._metadata = self._resume(spaces) if self._exists() else self._create(spaces)

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.collect.policies.tensors import (
-    reduce_module,
-)
+from shmvec.collect.policies.tensors import reduce_module
 from shmvec.ipc.codec import RequestPickler
 from shmvec.layout.arena import CACHE_LINE
 from shmvec.layout.tree import Array

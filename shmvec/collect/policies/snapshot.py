@@ -27,11 +27,7 @@ from gymnasium import Space
 
 from shmvec.collect.policies.overlap import keeping_views
 from shmvec.collect.policies.reach import CODE, Variable, all_variables, is_library
-from shmvec.collect.policies.tensors import (
-    is_tensor,
-    reduce_module,
-    to_numpy,
-)
+from shmvec.collect.policies.tensors import reduce_module
 from shmvec.collect.policies.watch import Watch
 from shmvec.collect.policies.weights import find_weights
 from shmvec.collect.randomness import Streams, is_generator, reseed
@@ -39,6 +35,7 @@ from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
 from shmvec.engine.session import Session
 from shmvec.ipc.codec import RequestPickler, WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
+from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
 
 _CODE, _WEIGHTS = range(2)
@@ -172,7 +169,7 @@ class _Weights:
             array, reduced = value, (_entry, (_WEIGHTS, index))
         elif type(value) in self._tensor_types and _is_dense(value):
             self.libraries.add("torch")
-            array, dtype = to_numpy(value), str(value.dtype).removeprefix("torch.")
+            array, dtype = as_array(value), str(value.dtype).removeprefix("torch.")
             parameter = type(value) is self._tensor_types[1]
             reduced = _tensor, (index, dtype, parameter, value.requires_grad, vars(value))
         else:

@@ -7,30 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
-
-
-def is_tensor(value: Any) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
 
 
 def is_torch_module(value: Any) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
 
 
-def to_numpy(value: Any) -> Array:
-    """An array or a tensor as an array, perhaps of the same memory. Floats that numpy lacks become float32,
-    which holds them exactly."""
-    if not is_tensor(value):
-        return np.asarray(value)
-    try:
-        return np.asarray(value.numpy(force=True))
-    except TypeError:
-        return np.asarray(value.float().numpy(force=True))
-
-
 def copy_to_numpy(value: Any) -> Array:
-    return np.array(to_numpy(value))
+    return np.array(as_array(value))
 
 
 def assign(weight: Any, value: Any) -> None:
@@ -38,7 +24,7 @@ def assign(weight: Any, value: Any) -> None:
     if is_tensor(weight):
         weight.detach().copy_(sys.modules["torch"].from_numpy(copy_to_numpy(value)))
     else:
-        np.copyto(weight, to_numpy(value) if is_tensor(value) else value, casting="same_kind")
+        np.copyto(weight, as_array(value) if is_tensor(value) else value, casting="same_kind")
 
 
 def forward(module: Any, obs: Any, *, add_batch: bool = False, keep_integers: bool = False) -> Any:

@@ -10,14 +10,10 @@ from typing import Any
 import numpy as np
 
 from shmvec.collect.policies.overlap import without_views
-from shmvec.collect.policies.tensors import (
-    assign,
-    is_tensor,
-    is_torch_module,
-    to_numpy,
-)
+from shmvec.collect.policies.tensors import assign, is_torch_module
 from shmvec.collect.policies.weights import find_weights, manages_own_weights
 from shmvec.collect.torch_policies import as_policy
+from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
 
 
@@ -70,7 +66,7 @@ def _trainable(policy: Any) -> list[Any]:
     if parameters:
         return parameters
     floats = [w for w in found if (w.is_floating_point() if is_tensor(w) else w.dtype.kind == "f")]
-    arrays = [to_numpy(weight) for weight in floats]
+    arrays = [as_array(weight) for weight in floats]
     whole = set(map(id, without_views(arrays)))
     return [weight for weight, array in zip(floats, arrays, strict=True) if id(array) in whole]
 

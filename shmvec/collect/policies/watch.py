@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.collect.policies.tensors import (
-    is_tensor,
-)
+from shmvec.layout.actions import is_tensor
 
 _MOST_BYTES = 1 << 20  # Beyond this, comparing weights costs more than copying them.
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype)

@@ -6,13 +6,8 @@ from typing import Any
 import numpy as np
 
 from shmvec.collect.policies.parts import Part, parts, walk
-from shmvec.collect.policies.tensors import (
-    assign,
-    copy_to_numpy,
-    is_tensor,
-    is_torch_module,
-    to_numpy,
-)
+from shmvec.collect.policies.tensors import assign, copy_to_numpy, is_torch_module
+from shmvec.layout.actions import as_array, is_tensor
 
 
 def find_weights(policy: Any) -> dict[str, Any]:
@@ -73,7 +68,7 @@ def set_weights(policy: Any, weights: Any) -> None:
 
 
 def _dtype(weight: Any) -> np.dtype[Any]:
-    return to_numpy(weight.new_empty(0) if is_tensor(weight) else weight).dtype
+    return as_array(weight.new_empty(0) if is_tensor(weight) else weight).dtype
 
 
 def manages_own_weights(policy: Any) -> bool:

@@ -9,11 +9,7 @@ from gymnasium import Space, spaces
 
 from shmvec.collect.columns import object_array, take_rows
 from shmvec.collect.policies.answers import split_answer
-from shmvec.collect.policies.tensors import (
-    copy_to_numpy,
-    forward,
-    is_torch_module,
-)
+from shmvec.collect.policies.tensors import copy_to_numpy, forward, is_torch_module
 from shmvec.collect.torch_policies import TorchPolicy
 from shmvec.errors import MisfitError
 from shmvec.layout.tree import Array, Leaf, Tree

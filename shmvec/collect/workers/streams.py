@@ -6,9 +6,7 @@ from typing import Any
 import cloudpickle
 
 from shmvec.collect.policies.parts import walk
-from shmvec.collect.policies.tensors import (
-    reduce_module,
-)
+from shmvec.collect.policies.tensors import reduce_module
 from shmvec.collect.randomness import derive_seed, is_generator, reseed
 
 
