@@ -15,6 +15,7 @@ from shmvec.engine.client import Client
 from shmvec.engine.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
 from shmvec.engine.link import Job, Request
 from shmvec.engine.options import Options
+from shmvec.engine.protocol import FORMAT, SLOT, STEP
 from shmvec.engine.results import ALL, SCRATCH, InfoStyle, Outbox, Result, Tables, merged_infos
 from shmvec.engine.selection import Seeds, Selection, Selector
 from shmvec.engine.session import Session
@@ -83,7 +84,7 @@ class Engine:
         self.obs_tree = _common_tree(self.specs, "observation", "observation_space" in equal_spaces)
         self.action_tree = _common_tree(self.specs, "action", "action_space" in equal_spaces)
         self._board = Board(self.obs_tree, self.action_tree, self.num_envs)
-        self._write_usual = self._board.actions.write_usual
+        self._actions = self._board.actions
         tables = Tables(self._board, self.client.schemas, self.autoreset_mode)
         self.outbox = Outbox(self.obs_tree, self.num_envs, tables, read_infos, lend)
         self.client.connect()
@@ -100,12 +101,13 @@ class Engine:
             if client.refusal is not None:
                 raise UsageError(client.refusal)
             lane, outbox = client.lane, self.outbox
-            if lane.lap and selection is None and (action_format := self._write_usual(actions)) is not None:
+            action_format = self._actions.write_usual(actions) if lane.lap and selection is None else None
+            if action_format is not None:
                 slot = outbox.free_slot() if outbox.leases else SCRATCH
                 self._unclaimed = None
-                if not (jobs := lane.run(p.STEP | slot << p.SLOT | action_format << p.FORMAT)):
+                if not (jobs := lane.run(STEP | slot << SLOT | action_format << FORMAT)):
                     self._unclaimed = ()
-                    return outbox.read(slot, ALL)
+                    return outbox.readers[slot]()
                 result = self._claim(jobs, ALL, slot)
             else:
                 result = self._claim(*self._launch(self._step_flight(actions, selection, None)))
@@ -247,7 +249,7 @@ class Engine:
         finally:
             self._finalizer.detach()
             self._unclaimed = ()
-            for name in "_board", "_write_usual", "outbox":
+            for name in "_board", "_actions", "outbox":
                 vars(self).pop(name, None)  # With these go the mappings that the caller does not hold.
             lock.release()
 
@@ -273,8 +275,8 @@ class Engine:
     def _step_flight(self, actions: Any, selection: Selection | None, into: Place | None) -> Flight:
         rows, (ring, slot) = self._prepare(selection, into)
         count = self.num_envs if selection is None else len(selection.env_ids)
-        action_format, odd = self._board.actions.write(actions, rows, count)
-        jobs = self._jobs(p.STEP | p.destination(ring, slot, action_format), selection)
+        action_format, odd = self._actions.write(actions, rows, count)
+        jobs = self._jobs(STEP | p.destination(ring, slot, action_format), selection)
         if odd:
             for job, share in zip(jobs, (selection or self.selector.everything).shares, strict=True):
                 self._attach(job, {index: _pick(column, share.positions) for index, column in odd.items()})

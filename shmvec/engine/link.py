@@ -87,7 +87,7 @@ class Link:
         try:
             self._semaphores = [Semaphore(name, create=True) for name in names]
             go, self._done = self._semaphores
-            self.wake, self.take_token = go.post, self._done.acquire
+            self.wake, self.take_token, self.return_token = go.post, self._done.acquire, self._done.post
             channel.send(Message(p.NOTICE, json.dumps(names).encode(), [bell]))
             if not wait_readable([channel], _HELLO_SECONDS):
                 raise ChannelClosed
@@ -253,7 +253,7 @@ class InlineLink(Link):
     ) -> None:
         super().__init__(CopyCodec(), schemas, remembered)
         self.channel, self.words, self.session = wiring
-        self.take_token = lambda timeout: None
+        self.take_token, self.return_token = lambda timeout: None, lambda: None
 
     def close(self) -> None:
         super().close()

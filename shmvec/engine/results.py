@@ -100,13 +100,24 @@ class Outbox:
         self.odd_obs: dict[int, Array] = {
             index: np.empty(num_envs, object) for index, leaf in enumerate(tree.leaves) if leaf.dtype is None
         }
-        #: For each slot and leaf, what makes the array that the caller gets.
-        self._makers = [
-            [self._maker(slot, index, index in large) for index in range(len(tree.leaves))]
-            for slot in range(self.ring.depth)
-        ]
+        #: For each slot, a function that reads it whole. Any but the scratch slot is thereby leased.
+        self.readers = [self._reader(slot, large) for slot in range(self.ring.depth)]
+
+    def _reader(self, slot: int, large: list[int]) -> Callable[[], Result]:
+        tree, tables, read_infos = self._tree, self.tables, self._read_infos
+        makers = [self._maker(slot, index, index in large) for index in range(len(tree.leaves))]
+        make_obs = makers[0] if tree.is_leaf else lambda: tree.nest([make() for make in makers])
+        copy_rewards, copy_terminated, copy_truncated = (array.copy for array in self._slots[slot][1:])
+
+        def read() -> Result:
+            terminated, truncated = copy_terminated(), copy_truncated()
+            infos = read_infos(tables, ALL, terminated, truncated)
+            return make_obs(), copy_rewards(), terminated, truncated, infos
+
+        return read
 
     def _maker(self, slot: int, index: int, large: bool) -> Callable[[], Any]:
+        """What makes the array that the caller gets for a leaf."""
         if index in self.odd_obs:
             return functools.partial(tuple, self.odd_obs[index])
         if slot == SCRATCH or not large:
@@ -132,17 +143,13 @@ class Outbox:
                 self.odd_obs[index][first_env + row] = value
 
     def read(self, slot: int, rows: Rows) -> Result:
-        """The results of these envs. Any slot but the scratch slot is read whole, and thereby leased."""
-        leaves, rewards, terminated, truncated = self._slots[slot]
-        tree = self._tree
+        """The results of these envs."""
         if rows is ALL:
-            makers = self._makers[slot]
-            obs = makers[0]() if tree.is_leaf else tree.nest([make() for make in makers])
-            rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
-        else:
-            odd = self.odd_obs
-            obs = tree.nest(
-                [tuple(odd[i][rows]) if i in odd else leaf[rows] for i, leaf in enumerate(leaves)]
-            )
-            rewards, terminated, truncated = rewards[rows], terminated[rows], truncated[rows]
+            return self.readers[slot]()
+        leaves, rewards, terminated, truncated = self._slots[slot]
+        odd = self.odd_obs
+        obs = self._tree.nest(
+            [tuple(odd[i][rows]) if i in odd else leaf[rows] for i, leaf in enumerate(leaves)]
+        )
+        rewards, terminated, truncated = rewards[rows], terminated[rows], truncated[rows]
         return obs, rewards, terminated, truncated, self._read_infos(self.tables, rows, terminated, truncated)

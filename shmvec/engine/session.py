@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 from typing import Any
 
+import numpy as np
+
 from shmvec.engine import faults
 from shmvec.engine import protocol as p
+from shmvec.engine.protocol import BUSY_NS, CALL, DEPTH, FINISHED, FINISHED_AT, QUEUE, SOME, STARTED, STEPS
 from shmvec.envs.block import Block, EnvsFailed, Frame, Sheet
 from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message
 from shmvec.ipc.codec import Codec, CopyCodec
@@ -18,7 +21,9 @@ from shmvec.layout.ring import Ring
 from shmvec.layout.schema import Form
 from shmvec.layout.tree import Shape, Tree
 
-_KINDS = {p.STEP: "step", p.RESET: "reset", p.CALL: "a call"}
+_KINDS = {p.STEP: "step", p.RESET: "reset", CALL: "a call"}
+_NOTHING_ODD: list[dict[int, Any]] = [{}, {}, {}, {}]
+_SLOW_NS = 2_000_000  # Only a step that takes longer is worth asking whether its envs sleep.
 _PLANNED_ROWS = 1 << 17  # There is no end of subsets, and their plans must not fill the memory.
 
 
@@ -40,53 +45,54 @@ class Session:
         self._rings: dict[int, Ring] = {}
         self._frames: dict[tuple[int, int], Frame] = {}
         self._plans: dict[Any, tuple[Sequence[int], Frame, Callable[[Any], list[Any]]]] = {}
-        self._odd: list[dict[int, Any]] = []
+        self._odd = _NOTHING_ODD
         self._sleep = _SleepMeter()
 
     def run_next(self) -> int:
         """Run the next job, and return its order; or report its failure, and return 0."""
         words = self._words
-        words[p.STARTED] = seq = words[p.FINISHED] + 1
-        entry = p.QUEUE + 2 * (seq % p.DEPTH)
-        order = words[entry]
+        words[STARTED] = seq = words[FINISHED] + 1
+        order = words[QUEUE + 2 * (seq % DEPTH)]
+        key: Any = order
         start = perf_counter_ns()
         try:
-            key = (order, (self._tickets == words[entry + 1]).tobytes()) if order & p.SOME else order
+            if order & SOME:
+                key = order, (self._tickets == words[QUEUE + 2 * (seq % DEPTH) + 1]).tobytes()
             if key in self._plans:
                 rows, frame, read_actions = self._plans[key]
                 self.block.step(rows, read_actions(None), frame)
-                words[p.STEPS] += len(rows)
-            elif order & p.CALL:
+                words[STEPS] += len(rows)
+            elif order & CALL:
                 self._answer(seq)
             else:
-                self._fill(seq, order, words[entry + 1], key)
-            if any(self._odd) and not order & p.CALL:
+                self._fill(seq, order, key)
+            if self._odd != _NOTHING_ODD and not order & CALL:
                 self._send_odd(seq)
         except ChannelClosed:
             raise
         except BaseException as error:
             if not isinstance(error, Exception) and isinstance(self.codec, CopyCodec):
                 raise  # The caller's own Ctrl-C, or an exit from its signal handler.
-            if not isinstance(error, Exception) and not order & p.CALL:
+            if not isinstance(error, Exception) and not order & CALL:
                 error = EnvsFailed({words[p.RUNNING]: error})
-            during = _KINDS[order & (p.STEP | p.RESET | p.CALL)]
+            during = _KINDS[order & (p.STEP | p.RESET | CALL)]
             self._notify("failure", faults.report(error, self.envs, during, self.codec))
             return 0
         end = perf_counter_ns()
-        words[p.BUSY_NS] += end - start
-        if end - start > _SleepMeter.SLOW_NS and order & p.STEP:
+        words[BUSY_NS] += end - start
+        if end - start > _SLOW_NS and order & p.STEP:
             words[p.ASLEEP] = self._sleep.sample(seq, end - start, len(self.envs))
         if self.observer is not None:
             self.observer(order, start, end)
-        words[p.FINISHED_AT] = end
-        words[p.FINISHED] = seq
+        words[FINISHED_AT] = end
+        words[FINISHED] = seq
         return order
 
     def close(self) -> None:
         """Let go of the board and the rings now. They are part of reference cycles."""
         vars(self).clear()
 
-    def _fill(self, seq: int, order: int, ticket: int, key: Any) -> None:
+    def _fill(self, seq: int, order: int, key: Any) -> None:
         """Any step or reset. For a plain step, it leaves a plan under `key` that skips this next time."""
         ring, slot, action_format = p.parse_destination(order)
         frame = self._frames.get((ring, slot))
@@ -95,19 +101,19 @@ class Session:
         request = self._request(seq) if order & p.REQUEST else None
         rows: Sequence[int] = self._all_rows
         envs: Any = self._mine
-        if order & p.SOME:
-            chosen = (self._tickets == ticket).nonzero()[0]
+        if order & SOME:
+            chosen = np.frombuffer(key[1], bool).nonzero()[0]
             rows, envs = chosen.tolist(), chosen + self.envs.start
         if order & p.RESET:
             self._reset(rows, frame, *(request or ([None] * len(rows), [None] * len(rows), None)))
             return
         read_actions = self._board.actions.reader(action_format, envs)
         if not order & p.REQUEST:
-            if order & p.SOME and len(self._plans) * (len(self.envs) + 16) > _PLANNED_ROWS:
+            if order & SOME and len(self._plans) * (len(self.envs) + 16) > _PLANNED_ROWS:
                 self._plans.clear()
             self._plans[key] = rows, frame, read_actions
         self.block.step(rows, read_actions(request), frame)
-        self._words[p.STEPS] += len(rows)
+        self._words[STEPS] += len(rows)
 
     def _reset(self, rows: Sequence[int], frame: Frame, seeds: Any, options: Any, mask: Any) -> None:
         """With a mask, the envs that it leaves out give their current observations again."""
@@ -183,7 +189,7 @@ class Session:
     def beat(self, steps: int = 0) -> None:
         """Show that a long call is making progress, and count the env steps that it took."""
         self._words[p.BEATS] += 1
-        self._words[p.STEPS] += steps
+        self._words[STEPS] += steps
 
     def configure(self, obs: Shape, actions: Shape, num_envs: int, mode: str, track_narrow: bool) -> None:
         """Map the board that came with the request, and attach the block to it."""
@@ -193,7 +199,7 @@ class Session:
             RecordWriter(*board.table(name, self._mine), self._announce) for name in TABLES
         )
         self._tickets = board.job[self._mine]
-        narrow = board.narrow[self._mine] if track_narrow else None
+        narrow = board.narrow[self._mine].data if track_narrow else None
         running = self._words[p.RUNNING : p.RUNNING + 1]
         self.sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)
         self._odd = [info.odd, final_info.odd, final_obs.odd, self.sheet.odd_obs]
@@ -238,7 +244,6 @@ class BlockBroken(EnvsFailed):
 class _SleepMeter:
     """Finds out whether the envs mostly wait, on a simulator say. More workers would then pay."""
 
-    SLOW_NS = 2_000_000
     _ENOUGH_NS = 200_000_000
 
     def __init__(self) -> None:

@@ -1,16 +1,19 @@
 """How a worker waits for its next job, and on which core."""
 
 import contextlib
+import itertools
+import math
+from collections.abc import Iterator
 from os import sched_yield
 
-from shmvec.engine.protocol import BELL, DEPTH, DISMISSED, ISSUED, ISSUED_AT, QUEUE
+from shmvec.engine.protocol import BELL, DEPTH, DISMISSED, FINISHED, ISSUED, ISSUED_AT, QUEUE
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed
-from shmvec.ipc.semaphore import Semaphore
+from shmvec.ipc.semaphore import BusyError, Semaphore
 from shmvec.ipc.spinner import Spinner
 
 _IDLE_SECONDS = 0.25  # How soon a sleeping worker notices a lost token, or a client that has gone.
-_LOOK_NS = 300_000  # How often it checks that it is at home.
+_LOOK_NS = 3_000_000  # How often it checks that it is at home.
 
 
 class Waiter:
@@ -24,18 +27,30 @@ class Waiter:
     def __init__(self, words: memoryview, go: Semaphore, channel: Channel, home: int | None) -> None:
         self._words, self._go, self._channel, self._home = words, go, channel, home
         self._spinner = Spinner()
-        self._next_look = 0
 
-    def wait(self, seq: int) -> None:
-        """Return once job `seq` is in the queue."""
-        words = self._words
-        if not (self._spinner.until(words, ISSUED, seq) and self._go.take()):
-            self._sleep(seq)
-        if words[ISSUED_AT] > self._next_look and self._home is not None:
-            self._next_look = words[ISSUED_AT] + _LOOK_NS
-            if linux.current_core() != self._home:
-                with linux.held_to(self._home):
-                    pass
+    def jobs(self) -> Iterator[None]:
+        """Yield once for each job, when it is in the queue, until the worker is dismissed."""
+        words, spinner, take_token = self._words, self._spinner, self._go.acquire
+        next_look = math.inf if self._home is None else 0
+        for seq in itertools.count(words[FINISHED] + 1):
+            try:
+                if spinner.until(words, ISSUED, seq):
+                    take_token(0)
+                else:
+                    self._sleep(seq)
+            except BusyError:
+                self._sleep(seq)
+            if words[ISSUED_AT] > next_look:
+                next_look = words[ISSUED_AT] + _LOOK_NS
+                self._go_home()
+            yield
+            if words[DISMISSED]:
+                return
+
+    def _go_home(self) -> None:
+        if self._home is not None and linux.current_core() != self._home:
+            with linux.held_to(self._home):
+                pass
 
     def _sleep(self, seq: int) -> None:
         words = self._words

@@ -125,11 +125,10 @@ def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descr
         channel.send(Message(p.NOTICE, b""))
         session = Session(block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)())
         stack.callback(session.close)
-        waiter = Waiter(words, go, channel, launch.home)
-        while not words[p.DISMISSED]:
-            waiter.wait(words[p.FINISHED] + 1)
+        post = done.post
+        for _ in Waiter(words, go, channel, launch.home).jobs():
             order = session.run_next()
-            done.post()
+            post()
             if order & p.BELL or not order:
                 linux.ring_bell(bell.fileno())
             if not order:

@@ -1,7 +1,7 @@
 """The stepping contract: a block holds some envs, and fills the arrays that it is handed."""
 
 import contextlib
-import struct
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -53,7 +53,7 @@ class Sheet:
     info: RecordWriter
     final_info: RecordWriter  #: Under SameStep, of each env whose episode ended.
     final_obs: RecordWriter  #: Likewise.
-    narrow: Array | None  #: bool [k]: whether all rewards of each env's job were float32, if asked for.
+    narrow: Any  #: None, or a memoryview of k bools: whether each env's reward was a float32.
     running: memoryview  #: One word: the row in progress, for the report if the worker dies or hangs.
     #: Observations of no fixed size that the worker has yet to send: leaf index -> row -> value.
     odd_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
@@ -62,7 +62,11 @@ class Sheet:
 
 
 class Frame:
-    """A block's rows of one slot of the ring: where one step goes."""
+    """A block's rows of one slot of the ring: where one step goes.
+
+    It stores by plain loops over memoryviews. Real envs leave the caches cold, and then a C routine that
+    runs once a step, such as `struct.pack`, costs several times what such a loop does.
+    """
 
     def __init__(self, slot: Slot, envs: slice, sheet: Sheet) -> None:
         self.obs = [None if leaf is None else leaf[envs] for leaf in slot.obs]  #: For each leaf, [k, ...].
@@ -72,22 +76,25 @@ class Frame:
         self._count = len(self.rewards)
         self._odd = sheet.odd_obs
         self._leaves = [
-            (index, leaf, column, _small_bytes(column))
+            (index, leaf, leaf.dtype, column, _memory(column), _spans(self._count, leaf.shape))
             for index, (leaf, column) in enumerate(zip(sheet.obs.leaves, self.obs, strict=True))
         ]
         self._scalars: Any = tuple(array.data for array in (self.rewards, self.terminated, self.truncated))
-        self._pack_floats = struct.Struct(f"{self._count}d").pack_into
         self._all_false = np.zeros(self._count, bool).data
 
     def store_obs(self, rows: Sequence[int], observations: Sequence[Any]) -> None:
         """Store single observations."""
-        for index, leaf, column, memory in self._leaves:
+        for index, leaf, dtype, column, memory, spans in self._leaves:
             values = _pick_all(leaf, rows, observations) if leaf.path else observations
             if column is None:
                 self._odd.setdefault(index, {}).update(zip(rows, values, strict=True))
                 continue
-            dtype, shape = leaf.dtype, leaf.shape
             try:
+                if spans and values[0].dtype is dtype:  # The memoryview checks each one as it copies.
+                    for row, value in zip(rows, values):  # noqa: B905
+                        memory[spans[row]] = value
+                    continue
+                shape = leaf.shape
                 for value in values:
                     if value.dtype is not dtype or value.shape != shape:
                         break
@@ -100,21 +107,23 @@ class Frame:
                     else:
                         memory[:] = b"".join(values)
                     continue
-            except (AttributeError, TypeError):  # Not an array, or not a contiguous one.
+            except Exception:  # Not an array, or not one that fits as it is.
                 pass
-            _convert(leaf, column, rows, values, together=memory is not None)
+            _convert(leaf, column, rows, values)
 
     def store_outcomes(self, rows: Sequence[int], rewards: Sequence[Any], endings: Endings) -> None:
+        """`rewards` has an entry for each of the block's envs."""
         reward_words, terminated, truncated = self._scalars
-        if packed := len(rows) == self._count:
-            try:
-                self._pack_floats(reward_words, 0, *rewards)
-                terminated[:] = truncated[:] = self._all_false
-            except (struct.error, TypeError, ValueError):  # A reward that is no plain number.
-                packed = False
-        if not packed:
-            for row, reward in zip(rows, for_each_env(as_reward, rows, rewards), strict=True):
-                reward_words[row], terminated[row], truncated[row] = reward, False, False
+        try:
+            for row in rows:
+                reward_words[row] = rewards[row]
+        except Exception:  # A reward that is no plain number.
+            self.rewards[list(rows)] = for_each_env(as_reward, rows, [rewards[row] for row in rows])
+        if len(rows) == self._count:
+            terminated[:] = truncated[:] = self._all_false
+        else:
+            for row in rows:
+                terminated[row] = truncated[row] = False
         if endings:
             for row, flags in endings.items():
                 terminated[row], truncated[row] = flags
@@ -129,10 +138,22 @@ def as_reward(value: Any) -> float:
     return float(array.item())
 
 
-def _small_bytes(column: Array | None) -> Any:
-    """The column as bytes, if its rows are small enough to be gathered before they are stored."""
-    small = column is not None and 0 < column[0].nbytes <= _ROW_BY_ROW_BYTES
-    return column.reshape(-1).view(np.uint8).data if column is not None and small else None
+def _memory(column: Array | None) -> Any:
+    """A column of vectors as one flat run of items; any other as bytes, if its rows are small."""
+    if column is not None and column.size and column.ndim == 2:
+        return column.reshape(-1).data
+    return column.reshape(-1).view(np.uint8).data if column is not None and _is_small(column) else None
+
+
+def _is_small(column: Array) -> bool:
+    return 0 < column[:1].nbytes <= _ROW_BY_ROW_BYTES
+
+
+@functools.cache
+def _spans(count: int, shape: tuple[int, ...]) -> list[slice]:
+    """Where each row lies in the `_memory` of a column of vectors. Empty for any other."""
+    width = shape[0] if len(shape) == 1 else 0
+    return [slice(row * width, (row + 1) * width) for row in range(count if width else 0)]
 
 
 def for_each_env(function: Callable[[Any], Any], rows: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -158,8 +179,8 @@ def _pick_all(leaf: Leaf, rows: Sequence[int], observations: Sequence[Any]) -> S
     return values
 
 
-def _convert(leaf: Leaf, column: Array, rows: Sequence[int], values: Sequence[Any], together: bool) -> None:
-    if together:
+def _convert(leaf: Leaf, column: Array, rows: Sequence[int], values: Sequence[Any]) -> None:
+    if _is_small(column):
         with contextlib.suppress(TypeError, ValueError):  # Going env by env then finds who is at fault.
             batch = np.array(values)
             # Mixed integers can turn into floats on the way, and lose digits.

@@ -25,8 +25,6 @@ from shmvec.errors import MisfitError
 
 Step = tuple[Any, Any, Any, Any, Any]
 
-_ONLY_DICTS, _ONLY_FLOAT32 = {dict}, {np.float32}
-
 
 class _Restart(Step):
     """The step that reports a restart. Its env is freshly reset, so SameStep need not do that again."""
@@ -52,7 +50,9 @@ class PythonBlock:
         except BaseException as error:
             self._close_each()
             raise EnvsFailed({len(self.specs): error}) from None
-        self._latest: list[Any] = [None] * len(self.envs)
+        # What each env returned last.
+        self._observations: list[Any] = [None] * len(self.envs)
+        self._rewards, self._infos = self._observations.copy(), self._observations.copy()
         self._no_infos: list[Any] = [{}] * len(self.envs)
 
     def attach(self, sheet: Sheet) -> None:
@@ -68,33 +68,34 @@ class PythonBlock:
             return self._reset(row, seed=seed, **given)
 
         results = for_each_env(lambda args: reset_one(*args), rows, [*zip(rows, seeds, options, strict=True)])
-        observations, rewards, _, _, infos = map(list, zip(*results, strict=True))
-        self._store(rows, observations, rewards, {}, infos, out)
+        for row, result in zip(rows, results, strict=True):
+            self._observations[row], self._rewards[row], _, _, self._infos[row] = result
+        self._store(rows, {}, out)
 
     def step(self, rows: Sequence[int], actions: list[Any], out: Frame) -> None:
         steps, running, tree = self._steps, self._sheet.running, self._sheet.actions
-        observations, rewards, infos, errors = [], [], [], {}
+        observations, rewards, infos = self._observations, self._rewards, self._infos
         endings: Endings = {}
+        errors = {}
         # Not strict: running an array's iterator to its end costs an exception.
         for row, action in zip(rows, actions[0] if tree.is_leaf else tree.unstack(actions)):  # noqa: B905
             running[0] = row
             try:
-                obs, reward, terminated, truncated, info = result = steps[row](action)
+                result = steps[row](action)
+                observations[row], rewards[row], terminated, truncated, infos[row] = result
                 if terminated or truncated:
                     endings[row] = bool(terminated), bool(truncated)
-                    obs, reward, info = self._end_episode(row, result)
+                    observations[row], rewards[row], infos[row] = self._end_episode(row, result)
             except Exception as error:
                 errors[row] = error
-            else:
-                observations.append(obs)
-                rewards.append(reward)
-                infos.append(info)
         if errors:
             raise EnvsFailed(errors)
-        self._store(rows, observations, rewards, endings, infos, out)
+        self._store(rows, endings, out)
 
     def repeat(self, rows: Sequence[int], out: Frame) -> None:
-        self._store(rows, [self._latest[row] for row in rows], [0.0] * len(rows), {}, [{}] * len(rows), out)
+        for row in rows:
+            self._rewards[row], self._infos[row] = 0.0, {}
+        self._store(rows, {}, out)
 
     def restore(self, seeds: Sequence[int]) -> None:
         for row, seed in enumerate(seeds):
@@ -104,7 +105,7 @@ class PythonBlock:
                     obs, *_, info = self._reset(row, seed=seed, options=options)
             except Exception as error:
                 raise EnvsFailed({row: error}) from None
-            self._latest[row] = obs
+            self._observations[row] = obs
             self._steps[row] = self._report_restart(row, obs, {**(info or {}), "restarted": True})
 
     def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:
@@ -121,32 +122,25 @@ class PythonBlock:
         if errors := self._close_each():
             raise EnvsFailed(errors)
 
-    def _store(
-        self,
-        rows: Sequence[int],
-        observations: list[Any],
-        rewards: list[Any],
-        endings: Endings,
-        infos: list[Any],
-        out: Frame,
-    ) -> None:
+    def _store(self, rows: Sequence[int], endings: Endings, out: Frame) -> None:
+        sheet, observations, infos = self._sheet, self._observations, self._infos
+        whole = len(rows) == len(infos)
+        if not whole:
+            observations, infos = [observations[row] for row in rows], [infos[row] for row in rows]
         out.store_obs(rows, observations)
-        out.store_outcomes(rows, rewards, endings)
-        sheet = self._sheet
-        whole = len(infos) == len(self._no_infos)
+        out.store_outcomes(rows, self._rewards, endings)
         if whole and infos == self._no_infos:
             sheet.info.clear()
-        elif _ONLY_DICTS.issuperset(map(type, infos)):
+        else:
+            for info in infos:
+                if type(info) is not dict:
+                    infos = for_each_env(_as_dict, rows, infos)
+                    break
             sheet.info.write_each(rows, infos)
-        else:
-            sheet.info.write_each(rows, for_each_env(_as_dict, rows, infos))
-        if sheet.narrow is not None:
-            sheet.narrow[... if whole else list(rows)] = _ONLY_FLOAT32.issuperset(map(type, rewards))
-        if whole:
-            self._latest = observations
-        else:
-            for row, obs in zip(rows, observations, strict=True):
-                self._latest[row] = obs
+        if (narrow := sheet.narrow) is not None:
+            rewards = self._rewards
+            for row in rows:
+                narrow[row] = type(rewards[row]) is np.float32
 
     def _reset(self, row: int, **arguments: Any) -> Step:
         """Reset an env, and return that in the form of a step."""

@@ -36,7 +36,7 @@ class Board:
         )
         self.actions = ActionTable(actions, self.arena)
         self.job = self.arena["job"]  #: Which job each env belongs to, for jobs of some of a worker's envs.
-        self.narrow = self.arena["narrow"]  #: Whether all rewards of each env's job were float32.
+        self.narrow = self.arena["narrow"]  #: Whether each env's last reward was a float32.
 
     def table(self, name: str, envs: slice) -> tuple[Array, Array]:
         """The schema ids [k] and the packed rows [k, width] of some envs."""

@@ -6,6 +6,7 @@ schema once. After that only odd leaves, such as strings, need the control chann
 
 import copy
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ from shmvec.layout.tree import Array
 Rows = slice | Array
 ALL = slice(None)
 
+#: For dicts of scalars: the schema's id, and each field's key, type and memoryview [k].
+_Shortcut = tuple[int, list[tuple[Any, type, Any]]]
+
 _EMPTY = object()
 _MOST_SCHEMAS = 1024  # An env whose keys never repeat must not grow a cache without bound.
 
@@ -27,6 +31,10 @@ def _column(data: Array, offset: int, dtype: np.dtype[Any], shape: tuple[int, ..
     """A view [rows, *shape] of the field that starts at byte `offset` of each row."""
     size = dtype.itemsize * int(np.prod(shape))
     return data[:, offset : offset + size].view(dtype).reshape(len(data), *shape)
+
+
+def _same_key(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and bool(one == other)
 
 
 class RecordWriter:
@@ -40,8 +48,9 @@ class RecordWriter:
         self._width = data.shape[1]
         self._announce = announce
         self._schemas: dict[Form, Schema] = {}
-        self._flat: dict[tuple[Any, ...], tuple[int, Callable[..., None]]] = {}
-        self._rows: list[Any] = []
+        self._memory = data.reshape(-1).data
+        self._flat: dict[int, _Shortcut] = {}
+        self._shortcuts: list[_Shortcut] = [(0, [])] * len(ids)  # For the last flat dict of each row.
         self._zeros = bytes(ids.nbytes)
 
     def clear(self) -> None:
@@ -57,30 +66,32 @@ class RecordWriter:
 
     def write_each(self, rows: Sequence[int], values: Sequence[Any]) -> None:
         """Record values that stay as they are until the job ends."""
-        if not self._rows:
-            self._rows = [memoryview(row) for row in self._data]
-        flat, ids, memory = self._flat, self._id_words, self._rows
-        for row, value in zip(rows, values, strict=True):
-            if type(value) is not dict:
+        ids, shortcuts = self._id_words, self._shortcuts
+        for row, value in zip(rows, values):  # noqa: B905
+            schema_id, fields = shortcuts[row]
+            if type(value) is not dict or len(value) != len(fields):
                 self._write_any(row, value)
-            elif not value:
-                ids[row] = 0
-            else:
-                leaves = value.values()
-                signature = (*value, *map(type, leaves))
-                try:
-                    ids[row], pack = flat[signature]
-                    pack(memory[row], 0, *leaves)
-                except (KeyError, struct.error):  # A form not seen yet or not flat, or a huge int.
-                    schema = self._write_any(row, value)
-                    if schema.flat_keys is not None:
-                        flat[signature] = schema.id, schema.struct.pack_into
+                continue
+            position = 0
+            try:
+                for key, leaf in value.items():
+                    known, kind, column = fields[position]
+                    if type(leaf) is not kind or (key is not known and not _same_key(key, known)):
+                        raise ValueError
+                    column[row] = leaf
+                    position += 1
+                ids[row] = schema_id
+            except ValueError:  # Another form than last time, or a huge int.
+                self._write_any(row, value)
 
     def as_arrays(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, Array]:
         """For writing arrays in bulk: what to put in `ids`, and a view [k, *shape] to put them in."""
         return self._schema(("array", dtype.name, shape)).id, _column(self._data, 0, dtype, shape)
 
-    def _write_any(self, row: int, value: Any) -> Schema:
+    def _write_any(self, row: int, value: Any) -> None:
+        if type(value) is dict and not value:
+            self._id_words[row] = 0
+            return
         packed: list[Any] = []
         odd: list[Any] = []
         form = dissect(value, packed, odd, self._width)
@@ -89,11 +100,23 @@ class RecordWriter:
             schema = self._schema(form)
         if schema is None or schema.struct.size > self._width:
             schema, packed, odd = self._schema(ODD), [], [value]
-        schema.struct.pack_into(self._rows[row], 0, *packed)
+        schema.struct.pack_into(self._memory, row * self._width, *packed)
         self._id_words[row] = schema.id
         if odd:
             self.odd[row] = odd
-        return schema
+        elif schema.flat_keys is not None and "e" not in schema.struct.format:  # Memoryviews lack float16.
+            if schema.id not in self._flat:
+                self._flat[schema.id] = schema.id, self._fields(schema, value)
+            self._shortcuts[row] = self._flat[schema.id]
+
+    def _fields(self, schema: Schema, value: dict[Any, Any]) -> list[tuple[Any, type, Any]]:
+        fields, offset = [], 0
+        for (key, leaf), code in zip(value.items(), schema.struct.format[1:], strict=True):
+            size = struct.calcsize(code)
+            items: Any = self._memory[offset : offset + (len(self.ids) - 1) * self._width + size]
+            fields.append((key, type(leaf), items.cast(code)[:: self._width // size]))
+            offset += size
+        return fields
 
     def _schema(self, form: Form) -> Schema:
         if form not in self._schemas:
@@ -111,13 +134,13 @@ class RecordReader:
         self._id_words, self._memory, self._width = ids.data, data.data, data.shape[1]
         self._env_ids = np.arange(len(ids))
         self._mask = np.ones(len(ids), bool)
-        self._all_empty = bytes(ids.nbytes)
+        self._last: tuple[bytes, Any] = b"", _EMPTY
         self._views: dict[bytes, Any] = {bytes(8): _EMPTY, b"": _EMPTY}
 
     def values(self, rows: Rows) -> list[Any]:
         """The values of these envs, with the types that they were written with."""
         ids = self._ids if rows is ALL else self._ids[rows]
-        view = self._common_view(ids)
+        view = self._common_view(ids.tobytes())
         if view is _EMPTY:
             return [{} for _ in range(len(ids))]
         if isinstance(view, np.ndarray) and view.ndim > 1:
@@ -128,7 +151,12 @@ class RecordReader:
                 column[rows].tolist() if part[0] == "python" else column[rows]
                 for (_, _, column), part in zip(view, common.form[2], strict=True)
             ]
-            return [dict(zip(common.flat_keys, row)) for row in zip(*columns)]  # noqa: B905
+            blank = dict.fromkeys(common.flat_keys)
+            dicts = [blank.copy() for _ in range(len(ids))]
+            for key, column in zip(common.flat_keys, columns, strict=True):
+                for each, leaf in zip(dicts, column):  # noqa: B905
+                    each[key] = leaf
+            return dicts
         return self.each(self._env_ids[rows].tolist())
 
     def each(self, envs: list[int]) -> list[Any]:
@@ -142,20 +170,23 @@ class RecordReader:
     def merged(self, rows: Rows) -> dict[Any, Any]:
         """The dicts of these envs in Gymnasium's layout: an array and a mask for each key."""
         ids = self._ids if rows is ALL else self._ids[rows]
-        if ids.tobytes() == self._all_empty or (view := self._common_view(ids)) is _EMPTY:
+        last_ids, view = self._last
+        if (raw := ids.tobytes()) != last_ids:
+            view = self._common_view(raw)
+            self._last = raw, view
+        if view is _EMPTY:
             return {}
         if type(view) is list:
             return _copy_columns(view, rows, self._mask if rows is ALL else self._mask[: len(ids)])
         return merge_infos(dict(enumerate(self.values(rows))), len(ids))
 
-    def _common_view(self, ids: Array) -> Any:
+    def _common_view(self, ids: bytes) -> Any:
         """Views of the fields, if all rows have one schema and it is nothing but numbers."""
-        raw = ids.tobytes()
-        first = raw[:8]
-        if raw != first * len(ids):
+        first = ids[:8]
+        if ids != first * (len(ids) // 8):
             return None
         if first not in self._views:
-            form = self._schemas[ids.item(0)].form
+            form = self._schemas[int.from_bytes(first, sys.byteorder)].form
             numeric = form[0] == "array" or (form[0] == "dict" and _is_columns(form))
             self._views[first] = self._view(form, [0]) if numeric else None
         return self._views[first]

@@ -1,5 +1,6 @@
 """The ring: slots that each hold one step of every env, and the leases that make them safe to hand out."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -52,7 +53,8 @@ class Ring:
         first = slots if isinstance(slots, int) else slots.indices(self.depth)[0]
         offset = self.arena.offsets[name] + first * whole.strides[0]
         shape, dtype, memory = whole[slots].shape, whole.dtype, self.arena.memory
-        return lambda: np.ndarray(shape, dtype, memory, offset)
+        make: Any = np.ndarray
+        return functools.partial(make, shape, dtype, memory, offset)
 
 
 class Lease:

@@ -151,7 +151,7 @@ def test_any_single_number_is_a_reward():
     assert_same(batch.rewards, np.array([3, np.float32(0.1), -2, 1.5, 2, 1, 4], np.float64))
 
 
-@pytest.mark.parametrize("reward", [np.ones(2), None, "1", 1j], ids=repr)
+@pytest.mark.parametrize("reward", [np.ones(2), torch.ones(2), None, "1", 1j], ids=repr)
 def test_anything_else_is_no_reward(reward):
     with pytest.raises(ValueError, match="env 1: the reward must be one number"):
         one_step([Scripted, partial(Scripted, reward=reward)], num_workers=1)
@@ -179,6 +179,20 @@ def test_observations_are_exact(space, value):
     batch = one_step([partial(Scripted, space, lambda _: value, length=1)] * 3, num_workers=2)
     assert_same(batch.obs, np.array([value] * 3, space.dtype))
     assert_same(batch.infos["final_obs"][2], value)
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (2, 2), (1, 4), (3,)])
+def test_a_later_env_of_a_worker_cannot_slip_in_another_shape(shape):
+    space = spaces.Box(0, 1, (4,))
+    fns = [partial(Scripted, space, lambda _, each=each: np.ones(each, np.float32)) for each in [(4,), shape]]
+    with pytest.raises(ValueError, match="env 1: observation has shape"):
+        one_step(fns, num_workers=0)
+
+
+def test_a_later_env_of_a_worker_may_have_another_dtype_of_the_same_size():
+    space = spaces.Box(0, 1, (4,))
+    fns = [partial(Scripted, space, lambda _, each=each: np.ones(4, each)) for each in ["f4", "i4", ">f4"]]
+    assert_same(one_step(fns, num_workers=0).obs, np.ones((3, 4), np.float32))
 
 
 def test_keys_may_come_in_another_order():
