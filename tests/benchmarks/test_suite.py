@@ -1,11 +1,14 @@
 """The workloads, and the benchmarks that judge shmvec alone. No test here depends on a speed."""
 
 import json
+import re
+import time
+from functools import partial
 
 import numpy as np
 import pytest
 
-from benchmarks import footprint, scale, targets, tuning
+from benchmarks import footprint, profile, scale, targets, tuning
 from benchmarks.workloads import WORKLOADS, Synthetic
 from shmvec.cli.lineup import Outcome
 from shmvec.cli.measure import Results, Slice, Spread
@@ -76,6 +79,19 @@ def test_growth_sees_a_leak():
             return super().step(action)
 
     assert footprint.growth([Leaky], 1000) > 5
+
+
+def test_the_parts_of_a_profile_add_up_and_the_envs_time_is_the_workers():
+    with profile.profiled([partial(Synthetic, stall=0.01, stall_chance=1)] * 2, start_method="fork") as envs:
+        start = time.perf_counter_ns()
+        (parts,) = envs.parts(0)
+        assert min(parts) > 0 and parts[2] > 1e7 and sum(parts) < time.perf_counter_ns() - start
+
+
+def test_the_profile_has_a_row_for_each_part_and_remedy(capsys):
+    profile.main(["null", "--rounds", "1", "--slice", "0.001"])
+    rows = dict(re.findall(r"^\| (.*?) +\| ([\d.,]+) +\|$", capsys.readouterr().out, re.MULTILINE))
+    assert list(rows) == [*profile.PARTS, "A round of the lockstep ceiling", *profile.REMEDIES]
 
 
 def test_the_fit_recovers_known_costs():
