@@ -1,5 +1,7 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check
+# These fork thousands of workers, which is slow from a process that has imported all that the rest do.
+FORKING = tests/engine tests/server
 
 .PHONY: demo test lint
 
@@ -10,7 +12,8 @@ demo: .venv/.core
 test: .venv/.test .venv-legacy/.test
 	.venv/bin/python -m compileall -q shmvec tests benchmarks
 	.venv-legacy/bin/python -m pytest -q tests/legacy
-	.venv/bin/python -m pytest -q --ignore tests/legacy
+	.venv/bin/python -m pytest -q $(FORKING)
+	.venv/bin/python -m pytest -q $(addprefix --ignore ,tests/legacy $(FORKING))
 
 lint: .venv/.test
 	.venv/bin/ruff check .
