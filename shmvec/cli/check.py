@@ -84,7 +84,8 @@ class Examination:
             if traits is None:
                 return
             with self._attempt("results", "playing random actions"):
-                recording = subject.call("record", self._args.seed, self._args.steps, self._args.seconds)
+                seconds = min(self._args.seconds, self._args.timeout / 4)  # One replay takes twice as long.
+                recording = subject.call("record", self._args.seed, self._args.steps, seconds)
             if recording is None:
                 return
             self.findings += recording.findings

@@ -116,6 +116,12 @@ class Hangs(Sound):
         time.sleep(600)
 
 
+class Plodding(Sound):
+    def reward(self):
+        time.sleep(0.002)
+        return super().reward()
+
+
 class OldGym:
     observation_space, action_space = Sound.observation_space, Sound.action_space
 

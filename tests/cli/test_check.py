@@ -70,6 +70,12 @@ def test_a_hang_is_an_error_and_the_rest_is_skipped(check):
 
 
 @pytest.mark.usefixtures("forked_hosts")
+def test_a_recording_longer_than_the_timeout_is_not_taken_for_a_hang(check):
+    status, data = check(f"{ENVS}:Plodding", "--steps", "10000", "--seconds", "60", "--timeout", "3")
+    assert (status, data["findings"]) == (0, [])
+
+
+@pytest.mark.usefixtures("forked_hosts")
 def test_warnings_are_printed_with_their_fixes_and_fail_only_a_strict_run(check, capfd, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     assert main(["check", f"{ENVS}:unpicklable", "--steps", "30"]) == 0
