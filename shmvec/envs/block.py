@@ -90,7 +90,8 @@ class Frame:
                 self._odd.setdefault(index, {}).update(zip(rows, values, strict=True))
                 continue
             try:
-                if spans and values[0].dtype is dtype:  # The memoryview checks each one as it copies.
+                # The memoryview checks each one as it copies, but is slow at strides.
+                if spans and (first := values[0]).dtype is dtype and first.strides[0] == first.itemsize:
                     for row, value in zip(rows, values):  # noqa: B905
                         memory[spans[row]] = value
                     continue
@@ -102,7 +103,7 @@ class Frame:
                     if len(rows) < self._count:
                         for row, value in zip(rows, values):  # noqa: B905
                             column[row] = value
-                    elif memory is None:
+                    elif memory is None or spans:
                         column[...] = values
                     else:
                         memory[:] = b"".join(values)

@@ -20,7 +20,8 @@ from shmvec.layout.tree import Array
 Rows = slice | Array
 ALL = slice(None)
 
-#: For dicts of scalars: the schema's id, and each field's key, type and memoryview [k].
+#: For dicts of scalars: the schema's id, and each field's key, type and memoryview [k]. With no fields, it
+#: is that of the empty dict.
 _Shortcut = tuple[int, list[tuple[Any, type, Any]]]
 
 _EMPTY = object()
@@ -49,7 +50,7 @@ class RecordWriter:
         self._announce = announce
         self._schemas: dict[Form, Schema] = {}
         self._memory = data.reshape(-1).data
-        self._flat: dict[int, _Shortcut] = {}
+        self._flat: dict[tuple[Any, ...], tuple[Schema, _Shortcut]] = {}
         self._shortcuts: list[_Shortcut] = [(0, [])] * len(ids)  # For the last flat dict of each row.
         self._zeros = bytes(ids.nbytes)
 
@@ -69,29 +70,46 @@ class RecordWriter:
         ids, shortcuts = self._id_words, self._shortcuts
         for row, value in zip(rows, values):  # noqa: B905
             schema_id, fields = shortcuts[row]
-            if type(value) is not dict or len(value) != len(fields):
-                self._write_any(row, value)
-                continue
-            position = 0
-            try:
-                for key, leaf in value.items():
-                    known, kind, column = fields[position]
-                    if type(leaf) is not kind or (key is not known and not _same_key(key, known)):
-                        raise ValueError
-                    column[row] = leaf
-                    position += 1
-                ids[row] = schema_id
-            except ValueError:  # Another form than last time, or a huge int.
+            if type(value) is dict and len(value) == len(fields):
+                position = 0
+                try:
+                    for key, leaf in value.items():
+                        known, kind, column = fields[position]
+                        if type(leaf) is not kind or (key is not known and not _same_key(key, known)):
+                            break
+                        column[row] = leaf
+                        position += 1
+                    else:
+                        ids[row] = schema_id
+                        continue
+                except ValueError:  # A huge int.
+                    pass
+            if type(value) is dict:
+                self._write_dict(row, value)
+            else:
                 self._write_any(row, value)
 
     def as_arrays(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, Array]:
         """For writing arrays in bulk: what to put in `ids`, and a view [k, *shape] to put them in."""
         return self._schema(("array", dtype.name, shape)).id, _column(self._data, 0, dtype, shape)
 
-    def _write_any(self, row: int, value: Any) -> None:
-        if type(value) is dict and not value:
+    def _write_dict(self, row: int, value: dict[Any, Any]) -> None:
+        """Write a dict of another form than its row's last. If it is flat, expect that form from now on."""
+        if not value:
             self._id_words[row] = 0
             return
+        signature = (*value, *map(type, value), *map(type, value.values()))
+        try:
+            schema, self._shortcuts[row] = self._flat[signature]
+            schema.struct.pack_into(self._memory, row * self._width, *value.values())
+            self._id_words[row] = schema.id
+        except (KeyError, struct.error):  # A form not seen yet or not flat, or a huge int.
+            schema = self._write_any(row, value)
+            if schema.flat_keys is not None:
+                fields = self._fields(schema, value)
+                self._flat[signature] = schema, (schema.id if fields else 0, fields)
+
+    def _write_any(self, row: int, value: Any) -> Schema:
         packed: list[Any] = []
         odd: list[Any] = []
         form = dissect(value, packed, odd, self._width)
@@ -104,12 +122,11 @@ class RecordWriter:
         self._id_words[row] = schema.id
         if odd:
             self.odd[row] = odd
-        elif schema.flat_keys is not None and "e" not in schema.struct.format:  # Memoryviews lack float16.
-            if schema.id not in self._flat:
-                self._flat[schema.id] = schema.id, self._fields(schema, value)
-            self._shortcuts[row] = self._flat[schema.id]
+        return schema
 
     def _fields(self, schema: Schema, value: dict[Any, Any]) -> list[tuple[Any, type, Any]]:
+        if "e" in schema.struct.format:  # Memoryviews lack float16.
+            return []
         fields, offset = [], 0
         for (key, leaf), code in zip(value.items(), schema.struct.format[1:], strict=True):
             size = struct.calcsize(code)

@@ -34,7 +34,7 @@ def round_trips(steps):
     writer = RecordWriter(ids, data, lambda form: schemas.update({Schema(form).id: Schema(form)}))
     reader = RecordReader(ids, data, schemas)
     for pair in steps:
-        for _ in range(2):  # The second time, the form is known.
+        for _ in range(3):  # The form is learnt, then recognised, then expected.
             data.fill(0)
             writer.write_each(range(2), pair)
             reader.odd.update(writer.odd)
@@ -49,6 +49,7 @@ def test_any_value_comes_back_as_it_went_in(steps):
 
 @given(st.lists(st.tuples(flat_dicts, flat_dicts), min_size=2, max_size=8))
 @example([({1: 3}, {"a": 3, 1: 3}), ({True: 3}, {1: 3, "a": 3}), ({1: 2**63}, {1: 3, "a": True})])
+@example([({"a": np.float16(2)}, {"a": 3}), ({}, {})])
 def test_flat_dicts_keep_their_keys_order_and_types_as_those_change(steps):
     for got, want in round_trips(steps):
         assert repr(got) == repr(want)
