@@ -21,6 +21,8 @@ import fcntl
 
 from shmvec.ipc.descriptors import Descriptor
 
+_LIBC = ctypes.PyDLL(None)
+
 SHM_DIR = "/dev/shm"
 #: Asks a worker for its stack. A real-time signal, which envs are unlikely to use themselves.
 STACK_SIGNAL = signal.SIGRTMIN + 5
@@ -96,6 +98,13 @@ def die_with_writer(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def save_action(number: int) -> Callable[[], object]:
+    """A function that puts back the signal's native handler. `signal.signal` overwrites it unseen."""
+    action = ctypes.create_string_buffer(256)  # Room for any `struct sigaction`.
+    _LIBC.sigaction(number, None, action)
+    return lambda: _LIBC.sigaction(number, action, None)
+
+
 def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
@@ -105,7 +114,7 @@ def pin_to(core: int) -> None:
 
 
 #: The core that this thread is running on.
-current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu
+current_core: Callable[[], int] = _LIBC.sched_getcpu
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from shmvec.ipc import linux
+
 
 class Started:
     """Its names are those of `multiprocessing.Process`."""
@@ -53,11 +55,20 @@ def _ctrl_c_deferred() -> Iterator[None]:
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    caught: list[int] = []
+    caught: list[Any] = []
+
+    def defer(*arguments: Any) -> None:
+        if caught:  # A second one gets through, since a forkserver can take forever to start.
+            handler(*caught.pop())
+        else:
+            caught.append(arguments)
+
+    restore_native = linux.save_action(signal.SIGINT)
     try:
-        signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+        signal.signal(signal.SIGINT, defer)
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
+        restore_native()
         if caught:
-            handler(signal.SIGINT, None)
+            handler(*caught.pop())

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import shmvec
-from tests.support import counters, start_script
+from shmvec.ipc import started
+from tests.support import counters, run_script, start_script
 
 PACKAGE = str(Path(shmvec.__file__).parent)
 
@@ -139,3 +140,30 @@ def test_an_exit_in_the_callers_process_restarts_nothing():
         with pytest.raises(SystemExit):
             pool.step([0])
         assert pool.stats()["restarts"] == 0
+
+
+def test_a_start_method_keeps_a_native_handler_and_hands_a_deferred_one_its_frame(tmp_path):
+    source = """
+        import faulthandler, os, signal, sys, shmvec
+        from tests.support import counters
+        signal.signal(signal.SIGINT, lambda number, frame: print("in", frame.f_code.co_name))
+        faulthandler.register(signal.SIGINT, sys.stdout, chain=True)
+        def forked():
+            signal.raise_signal(signal.SIGINT)
+        os.register_at_fork(after_in_parent=forked)
+        shmvec.Pool(counters(1), start_method="fork").close()
+        print("closed")
+        signal.raise_signal(signal.SIGINT)
+    """
+    during, after = run_script(source, tmp_path).split("closed")
+    assert "in forked" in during
+    assert "most recent call first" in after
+
+
+def test_a_second_ctrl_c_ends_a_start_that_hangs():
+    reached = []
+    with pytest.raises(KeyboardInterrupt), started._ctrl_c_deferred():
+        for count in 1, 2:
+            signal.raise_signal(signal.SIGINT)
+            reached.append(count)
+    assert reached == [1]
