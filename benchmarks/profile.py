@@ -13,7 +13,6 @@ import shmvec
 from benchmarks.tables import hardware, markdown
 from benchmarks.workloads import WORKLOADS
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.ceiling import ceilings
 from shmvec.cli.contenders import VectorContender, action_batches
 from shmvec.cli.host import Host
 from shmvec.cli.lineup import describe_machine
@@ -70,13 +69,12 @@ def profiled(fns, spin_ns: int = spinner.SPIN_NS, **options):
 
 
 def measure(fns, rounds: int, seconds: float, advance) -> tuple[list[float], list[float]]:
-    """Median microseconds for each part and for a round of the ceiling, and each remedy's factor."""
+    """Mean microseconds for each part, the percentage outside the worker, and each remedy's factor."""
     with contextlib.ExitStack() as stack:
         contenders = {
             name: stack.enter_context(Host()).open(profiled, fns, **options)
             for name, options in ({"default": {}} | REMEDIES).items()
         }
-        contenders["ceiling"] = stack.enter_context(ceilings(fns))["lockstep_ceiling"]
         steps, parts = [], partial(contenders["default"].call, "parts", seconds)
 
         def between_turns():
@@ -87,8 +85,8 @@ def measure(fns, rounds: int, seconds: float, advance) -> tuple[list[float], lis
         turns = itertools.count()
         results = interleave(contenders, rounds=rounds, seconds=seconds, on_slice=between_turns)
     times = [statistics.fmean(part) / 1e3 for part in zip(*steps, strict=True)]
-    ceiling = 1e6 * len(fns) / results.rate("ceiling").median
-    return [*times, ceiling], [results.ratio(name, "default").median for name in REMEDIES]
+    outside = 100 * (1 - times[2] / sum(times))
+    return [*times, outside], [results.ratio(name, "default").median for name in REMEDIES]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -100,10 +98,10 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"no workload is named {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    with progress("profile", len(args.workloads) * args.rounds * (len(REMEDIES) + 2)) as advance:
+    with progress("profile", len(args.workloads) * args.rounds * (len(REMEDIES) + 1)) as advance:
         columns = [measure(WORKLOADS[name].fns, args.rounds, args.slice, advance) for name in args.workloads]
     print(hardware(describe_machine()))
-    tables = {"microseconds": (*PARTS, "A round of the lockstep ceiling"), "times the default": REMEDIES}
+    tables = {"microseconds": (*PARTS, "Percent outside the worker"), "times the default": REMEDIES}
     for (title, labels), table in zip(tables.items(), zip(*columns, strict=True), strict=True):
         rows = [[label, *map(figure, row)] for label, *row in zip(labels, *table, strict=True)]
         print("\n" + markdown([title, *args.workloads], rows))

@@ -91,7 +91,7 @@ def test_the_parts_of_a_profile_add_up_and_the_envs_time_is_the_workers():
 def test_the_profile_has_a_row_for_each_part_and_remedy(capsys):
     profile.main(["null", "--rounds", "1", "--slice", "0.001"])
     rows = dict(re.findall(r"^\| (.*?) +\| ([\d.,]+) +\|$", capsys.readouterr().out, re.MULTILINE))
-    assert list(rows) == [*profile.PARTS, "A round of the lockstep ceiling", *profile.REMEDIES]
+    assert list(rows) == [*profile.PARTS, "Percent outside the worker", *profile.REMEDIES]
 
 
 def test_the_fit_recovers_known_costs():
