@@ -9,8 +9,26 @@ from typing import Any
 import numpy as np
 
 from shmvec.engine import faults
-from shmvec.engine import protocol as p
-from shmvec.engine.protocol import BUSY_NS, CALL, DEPTH, FINISHED, FINISHED_AT, QUEUE, SOME, STARTED, STEPS
+from shmvec.engine.protocol import (
+    ASLEEP,
+    BEATS,
+    BUSY_NS,
+    CALL,
+    DEPTH,
+    FINISHED,
+    FINISHED_AT,
+    MAILED,
+    NOTICE,
+    QUEUE,
+    REQUEST,
+    RESET,
+    RUNNING,
+    SOME,
+    STARTED,
+    STEP,
+    STEPS,
+    parse_destination,
+)
 from shmvec.envs.block import Block, EnvsFailed, Frame, Sheet
 from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message
 from shmvec.ipc.codec import Codec, CopyCodec
@@ -21,7 +39,7 @@ from shmvec.layout.ring import Ring
 from shmvec.layout.schema import Form
 from shmvec.layout.tree import Shape, Tree
 
-_KINDS = {p.STEP: "step", p.RESET: "reset", CALL: "a call"}
+_KINDS = {STEP: "step", RESET: "reset", CALL: "a call"}
 _NOTHING_ODD: list[dict[int, Any]] = [{}, {}, {}, {}]
 _SLOW_NS = 2_000_000  # Only a step that takes longer is worth asking whether its envs sleep.
 _PLANNED_ROWS = 1 << 17  # There is no end of subsets, and their plans must not fill the memory.
@@ -74,14 +92,14 @@ class Session:
             if not isinstance(error, Exception) and isinstance(self.codec, CopyCodec):
                 raise  # The caller's own Ctrl-C, or an exit from its signal handler.
             if not isinstance(error, Exception) and not order & CALL:
-                error = EnvsFailed({words[p.RUNNING]: error})
-            during = _KINDS[order & (p.STEP | p.RESET | CALL)]
+                error = EnvsFailed({words[RUNNING]: error})
+            during = _KINDS[order & (STEP | RESET | CALL)]
             self._notify("failure", faults.report(error, self.envs, during, self.codec))
             return 0
         end = perf_counter_ns()
         words[BUSY_NS] += end - start
-        if end - start > _SLOW_NS and order & p.STEP:
-            words[p.ASLEEP] = self._sleep.sample(seq, end - start, len(self.envs))
+        if end - start > _SLOW_NS and order & STEP:
+            words[ASLEEP] = self._sleep.sample(seq, end - start, len(self.envs))
         if self.observer is not None:
             self.observer(order, start, end)
         words[FINISHED_AT] = end
@@ -94,21 +112,21 @@ class Session:
 
     def _fill(self, seq: int, order: int, key: Any) -> None:
         """Any step or reset. For a plain step, it leaves a plan under `key` that skips this next time."""
-        ring, slot, action_format = p.parse_destination(order)
+        ring, slot, action_format = parse_destination(order)
         frame = self._frames.get((ring, slot))
         if frame is None:
             frame = self._frames[ring, slot] = Frame(self._rings[ring].slot(slot), self._mine, self.sheet)
-        request = self._request(seq) if order & p.REQUEST else None
+        request = self._request(seq) if order & REQUEST else None
         rows: Sequence[int] = self._all_rows
         envs: Any = self._mine
         if order & SOME:
             chosen = np.frombuffer(key[1], bool).nonzero()[0]
             rows, envs = chosen.tolist(), chosen + self.envs.start
-        if order & p.RESET:
+        if order & RESET:
             self._reset(rows, frame, *(request or ([None] * len(rows), [None] * len(rows), None)))
             return
         read_actions = self._board.actions.reader(action_format, envs)
-        if not order & p.REQUEST:
+        if not order & REQUEST:
             if order & SOME and len(self._plans) * (len(self.envs) + 16) > _PLANNED_ROWS:
                 self._plans.clear()
             self._plans[key] = rows, frame, read_actions
@@ -174,21 +192,21 @@ class Session:
         return self.codec.loads(message.payload)
 
     def _notify(self, *notice: Any) -> None:
-        self._send(p.NOTICE, self._dump_plain(notice))
+        self._send(NOTICE, self._dump_plain(notice))
 
     def _dump_plain(self, value: Any) -> Any:
         return value if isinstance(self.codec, CopyCodec) else self.codec.dumps(value)
 
     def _send(self, tag: int, payload: Any) -> None:
         self._channel.send(Message(tag, payload))
-        self._words[p.MAILED] += 1
+        self._words[MAILED] += 1
 
     def _announce(self, form: Form) -> None:
         self._notify("schema", form)
 
     def beat(self, steps: int = 0) -> None:
         """Show that a long call is making progress, and count the env steps that it took."""
-        self._words[p.BEATS] += 1
+        self._words[BEATS] += 1
         self._words[STEPS] += steps
 
     def configure(self, obs: Shape, actions: Shape, num_envs: int, mode: str, track_narrow: bool) -> None:
@@ -200,7 +218,7 @@ class Session:
         )
         self._tickets = board.job[self._mine]
         narrow = board.narrow[self._mine].data if track_narrow else None
-        running = self._words[p.RUNNING : p.RUNNING + 1]
+        running = self._words[RUNNING : RUNNING + 1]
         self.sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)
         self._odd = [info.odd, final_info.odd, final_obs.odd, self.sheet.odd_obs]
         self.block.attach(self.sheet)
@@ -226,7 +244,7 @@ class Session:
         """`function(env, *args[i])` for each env `rows[i]`. No two envs share an argument."""
         results, errors = [], {}
         for row, arguments in zip(rows, args, strict=True):
-            self._words[p.RUNNING] = row
+            self._words[RUNNING] = row
             try:
                 own = copy.deepcopy(arguments) if len(rows) > 1 else arguments
                 results.append(self.block.apply(row, function, own))
