@@ -24,6 +24,7 @@ from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
 from shmvec.envs.spaces import same_space
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc.descriptors import explain_shortage
+from shmvec.ipc.process import Child
 from shmvec.layout.board import Board
 from shmvec.layout.records import Rows
 from shmvec.layout.ring import Ring
@@ -235,6 +236,11 @@ class Engine:
     @property
     def worker_pids(self) -> list[int]:
         return [pid for pid in self.supervisor.pids() if pid is not None]
+
+    @property
+    def processes(self) -> list[Child]:
+        """Empty if the workers are a server's."""
+        return self.supervisor.children if isinstance(self.supervisor, Supervisor) else []
 
     @property
     def closed(self) -> bool:

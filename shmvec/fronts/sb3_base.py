@@ -53,7 +53,7 @@ class EngineVecEnv(EngineOwner, VecEnv):
     @property
     def processes(self) -> list[Any]:
         """A handle like `multiprocessing.Process` for each worker."""
-        return list(getattr(self._engine.supervisor, "children", ()))
+        return self._engine.processes
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has the attribute, on any of its wrappers."""

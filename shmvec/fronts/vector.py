@@ -181,7 +181,7 @@ class ShmVectorEnv(EngineOwner, VectorEnv):
     @property
     def processes(self) -> list[Any]:
         """A handle like `multiprocessing.Process` for each worker."""
-        return list(getattr(self._engine.supervisor, "children", ()))
+        return self._engine.processes
 
     def close(self, **kwargs: Any) -> None:
         """Takes `timeout` and `terminate`, as `close_extras` does."""
