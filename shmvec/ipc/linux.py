@@ -21,7 +21,10 @@ import fcntl
 
 from shmvec.ipc.descriptors import Descriptor
 
-_LIBC = ctypes.PyDLL(None)
+# Which calls `os` offers depends on the C library that Python was built against, and conda builds against
+# an old one. So those that are newer than glibc 2.17 are taken from the C library that is running.
+_LIBC = ctypes.PyDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 
 SHM_DIR = "/dev/shm"
 #: Asks a worker for its stack. A real-time signal, which envs are unlikely to use themselves.
@@ -30,7 +33,16 @@ STACK_SIGNAL = signal.SIGRTMIN + 5
 
 def anonymous_file() -> Descriptor:
     """A descriptor for memory that has no name and does not count against /dev/shm."""
-    return Descriptor.open(os.memfd_create, "shmvec")
+    descriptor = Descriptor.open(_LIBC.memfd_create, b"shmvec", _MFD_CLOEXEC)
+    if descriptor.fileno() < 0:
+        descriptor.detach()
+        raise last_error()
+    return descriptor
+
+
+def last_error() -> OSError:
+    """Why this thread's last call into the C library failed."""
+    return OSError(number := ctypes.get_errno(), os.strerror(number))
 
 
 def reserve(fd: int, size: int) -> None:
