@@ -4,8 +4,11 @@ The names below are the whole public interface. Each loads on first use, so that
 pulls in neither numba, torch, Stable-Baselines3 nor Ray.
 """
 
+import importlib.util
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from shmvec.errors import require_linux
 
 if TYPE_CHECKING:
     from shmvec.collect.datasets.reader import DatasetReader as DatasetReader
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from shmvec.collect.workers.worker_set import WorkerSet as WorkerSet
     from shmvec.engine.pool import Pool as Pool
     from shmvec.engine.results import Batch as Batch
+    from shmvec.envs.index import env_index as env_index
     from shmvec.errors import DatasetError as DatasetError
     from shmvec.errors import EnvTimeoutError as EnvTimeoutError
     from shmvec.errors import ShmvecError as ShmvecError
@@ -70,18 +74,30 @@ _HOMES = {
     "WorkerDiedError": "errors",
     "WorkerSet": "collect.workers.worker_set",
     "connect": "server.connect",
+    "env_index": "envs.index",
     "gae": "jit.gae",
     "make_vec": "fronts.make",
     "sincos": "jit.trig",
     "torch_policy": "collect.torch_policies",
 }
 
-__all__ = list(_HOMES)
+
+def _has_sb3() -> bool:
+    try:
+        return importlib.util.find_spec("stable_baselines3") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+# `help(shmvec)` and `from shmvec import *` load every name, and ShmVecEnv derives from a class of SB3's.
+__all__ = [name for name in _HOMES if name != "ShmVecEnv" or _has_sb3()]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'shmvec' has no attribute {name!r}")
+    if _HOMES[name] != "errors":
+        require_linux()
     value = globals()[name] = getattr(import_module(f"shmvec.{_HOMES[name]}"), name)
     return value
 

@@ -1,6 +1,7 @@
 """The exceptions that shmvec raises."""
 
 import multiprocessing
+import sys
 from collections.abc import Iterable
 
 
@@ -40,3 +41,9 @@ class DatasetError(ShmvecError):
     def __init__(self, message: str, path: object = None) -> None:
         super().__init__(message)
         self.path = path
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        way = "WSL 2" if sys.platform == "win32" else "a Linux container or virtual machine"
+        raise ShmvecError(f"shmvec runs only on Linux, and this is {sys.platform}; run it in {way}")

@@ -21,7 +21,7 @@ from shmvec.cli.host import Guest, Host, HostError
 from shmvec.cli.loading import ENV_HELP, load_factory, resolve
 from shmvec.cli.measure import figure
 from shmvec.cli.report import Report, progress
-from shmvec.engine.factories import pack_factories, unpack_factories
+from shmvec.pickling.codec import ParentCodec, WorkerCodec
 
 CHECKS = "factory", "observations", "results", "fast path", "seeds", "shared state", "resets", "gymnasium"
 OK, SKIPPED = "ok", "skipped"
@@ -105,11 +105,10 @@ class Examination:
     def _pickle(self) -> None:
         """A pool sends its workers the factory itself, and the registration of any id that it names."""
         try:
-            unpack_factories(pack_factories([resolve(self._args.env)]))
-            pack_factories([gym.registry.get(self._args.env.rpartition(":")[2])])  # type: ignore[list-item]
+            WorkerCodec().loads(ParentCodec().dumps(resolve(self._args.env)))
+            ParentCodec().dumps(gym.registry.get(self._args.env.rpartition(":")[2]))
         except Exception as error:
-            cause = next(iter(getattr(error, "errors", {}).values()), error)
-            problem = f"the factory cannot be pickled ({cause}), so only forked workers can use it"
+            problem = f"the factory cannot be pickled ({error}), so only forked workers can use it"
             fix = "Create that object inside the factory. A fork can deadlock once torch or OpenGL has run."
             self.findings.append(Finding("factory", WARNING, problem, fix))
 

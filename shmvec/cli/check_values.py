@@ -15,10 +15,10 @@ from gymnasium import spaces
 
 from shmvec.envs.block import as_reward
 from shmvec.errors import MisfitError
-from shmvec.ipc.codec import WorkerCodec
 from shmvec.layout.board import info_capacity
 from shmvec.layout.schema import Form, Schema, dissect
 from shmvec.layout.tree import Array, Leaf, Tree, shape_of
+from shmvec.pickling.codec import WorkerCodec
 
 ERROR, WARNING = "error", "warning"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import json
 import operator
 import os
@@ -17,7 +18,8 @@ import gymnasium as gym
 
 from shmvec.envs.block import BlockFactory
 from shmvec.envs.dialects import adapt
-from shmvec.errors import ShmvecError
+from shmvec.envs.index import build_as, env_index
+from shmvec.errors import ShmvecError, UsageError
 
 ENV_HELP = "a Gymnasium id (CartPole-v1), or module:factory for a function or class that makes an env"
 
@@ -28,6 +30,8 @@ _FAMILIES = (
     (("Fetch", "PointMaze_", "AntMaze_", "AdroitHand"), "gymnasium_robotics", "gymnasium-robotics"),
 )
 
+_built_here = itertools.count()
+
 
 @dataclass(frozen=True)
 class EnvFactory:
@@ -37,7 +41,11 @@ class EnvFactory:
 
     def __call__(self) -> Any:
         try:
-            return resolve(self.name)()
+            index = env_index()
+        except UsageError:  # No pool is building it, but a command or a peer.
+            index = next(_built_here)
+        try:
+            return build_as(index, resolve(self.name))
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise ShmvecError(f"{self.name} needs a package that is missing: {_one_line(error)}") from error
 

@@ -27,7 +27,7 @@ from rich.console import Console
 from shmvec import __version__
 from shmvec.cli.arguments import BadUsage
 from shmvec.cli.report import Report
-from shmvec.errors import ShmvecError
+from shmvec.errors import ShmvecError, require_linux
 
 COMMANDS = {
     "bench": "measure shmvec on an env, beside the usual alternatives",
@@ -47,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 1 after an error, 2 after bad usage and 130 after Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
+        require_linux()
         args = _parse(words)
         with _stdout_to_stderr() if args.json else contextlib.nullcontext():
             report: Report | None = args.run(args)

@@ -20,6 +20,7 @@ from shmvec.cluster.resident import Resident
 from shmvec.engine.factories import pack_registry, unpack_registry
 from shmvec.engine.options import Options, check_seconds
 from shmvec.errors import EnvTimeoutError, ShmvecError, UsageError, WorkerDiedError
+from shmvec.pickling.codec import ParentCodec, WorkerCodec
 
 _LOOK_SECONDS = 0.5  # How soon a wait notices `kill`, should Ray never answer.
 _INQUEST_SECONDS = 15.0  # How long a node gets to say why its actor ended.
@@ -85,7 +86,9 @@ class Actor:
 
     def start(self, call: bytes) -> bytes:
         limit = check_seconds("start_timeout", self._options.start_timeout)
-        answer: tuple[_Address, bytes] = self._call("start", pack_registry(), call, limit=limit)
+        answer: tuple[_Address, bytes] = self._call(
+            "start", pack_registry(ParentCodec(shares=False).dumps), call, limit=limit
+        )
         self._address, reply = answer
         self.pid = answer[0].pid
         return reply
@@ -167,7 +170,7 @@ class _Process:
         self._address = _Address(os.getpid(), context.get_node_id(), report)
 
     def start(self, registry: list[bytes], call: bytes) -> tuple[_Address, bytes]:
-        gymnasium.registry.update(unpack_registry(registry))
+        gymnasium.registry.update(unpack_registry(registry, WorkerCodec().loads))
         return self._address, self._resident.start(call)
 
     def run(self, call: bytes, *shared: bytes) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmvec.engine import faults
-from shmvec.ipc.codec import ParentCodec, WorkerCodec
+from shmvec.pickling.codec import ParentCodec, WorkerCodec
 
 
 def pack_call(function: Callable[..., Any], *args: Any) -> bytes:

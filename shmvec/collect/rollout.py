@@ -86,7 +86,7 @@ class RolloutCollector(EnvOwner):
         """
         engine = self._engine
         engine.client.settle()
-        jobs = engine.reset_jobs(seed, options, None, (0, SCRATCH))
+        jobs = engine.reset_jobs(seed, options, None, engine.scratch)
         self._state = None
         engine.client.submit(jobs)
         engine.client.wait(jobs)

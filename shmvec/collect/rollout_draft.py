@@ -178,7 +178,7 @@ class Draft:
         if not len(env_ids):
             return
         values, tree = tables.final_obs.values(env_ids), engine.obs_tree
-        if any(engine.supervisor.restarts):
+        if engine.client.restarts():
             for row, info in enumerate(tables.final_info.values(env_ids)):
                 if info.get("restarted") is True:
                     # The lost episode is worth what its last observation was, not what a new one is.

@@ -21,8 +21,9 @@ class RolloutRing(NamedTuple):
 
     def hand_out(self, leaf: int) -> Array:
         """A leaf's observations [T, N, ...], as the caller's own. The last slot is not among them."""
-        array = self.ring.lender(leaf, slice(0, self.ring.depth - 1))()
-        return array.copy() if self.lease is None else self.lease.lend(array)
+        if self.lease is None:
+            return self.ring.arena[leaf][:-1].copy()
+        return self.lease.lender(self.ring, leaf, slice(0, -1))()
 
 
 class Shelf:
@@ -42,7 +43,7 @@ class Shelf:
             return free[0]
         with explain_shortage():
             ring = Ring(self._engine.obs_tree, self._engine.num_envs, self._depth)
-        lease = Lease() if len(self._rings) < MOST_LENT else None
+        lease = Lease(ring) if len(self._rings) < MOST_LENT else None
         self._rings.append(RolloutRing(self._engine.add_ring(ring), ring, lease))
         return self._rings[-1]
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gymnasium import Space
@@ -44,8 +43,8 @@ class TrialRunner(EngineOwner):
         if num_envs is None:
             num_envs = linux.usable_cores() if workers is None else max(workers, 1)
         libraries = [] if policy is None else snapshot_of(policy).libraries
-        factory = functools.partial(_build_env, env_fn, libraries)
-        self._engine = engine = Engine([factory] * check_integer("num_envs", num_envs, 1), options)
+        factories = [functools.partial(env_fn)] * check_integer("num_envs", num_envs, 1)  # Each a Python env.
+        self._engine = engine = Engine(factories, options, libraries=libraries)
         self._gate = engine.gate
         self._trees = Trees(engine.obs_tree, engine.action_tree)
         self.observation_space, self.action_space = engine.specs[0][:2]
@@ -58,11 +57,3 @@ def snapshot_of(policy: Any) -> Snapshot:
     if not callable(policy) or isinstance(policy, type):
         raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
     return Snapshot(policy)
-
-
-def _build_env(env_fn: Callable[[], Any], libraries: Sequence[str]) -> Any:
-    """Slow imports belong under `start_timeout`, not under the first step's."""
-    for name in libraries:
-        with contextlib.suppress(ImportError):  # If it is needed after all, loading the policy says so.
-            importlib.import_module(name)
-    return env_fn()

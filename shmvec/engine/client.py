@@ -1,6 +1,8 @@
 """The client: commits jobs, waits for them, and has failed workers replaced. It knows no arrays."""
 
 import copy
+import functools
+import logging
 import math
 import os
 import time
@@ -13,15 +15,18 @@ from shmvec.engine import protocol as p
 from shmvec.engine.handles import InlineWiring
 from shmvec.engine.lane import Lane
 from shmvec.engine.link import SLICE_SECONDS, InlineLink, Job, Link, Request
-from shmvec.engine.supervisor import CLOSE_SECONDS, Supervision
+from shmvec.engine.supervisor import Supervision
 from shmvec.errors import EnvTimeoutError, UsageError
 from shmvec.ipc import linux
 from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
 from shmvec.ipc.spinner import SPIN_NS, Spinner
+from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.layout.schema import Schema
 
 _GRACE_SECONDS = 0.3  # For other workers to fail in the same step, so that one error can report all.
+
+log = logging.getLogger("shmvec")
 
 #: A function to run in a worker, with its arguments after the session.
 Call = tuple[Callable[..., Any], Sequence[Any]]
@@ -53,7 +58,7 @@ class Client:
             for worker in range(len(self.supervisor.splits)):
                 self.links.append(self._link(worker, self.supervisor.restarts[worker]))
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+    def close(self, timeout: float | None = None) -> None:
         if os.getpid() != self._pid:
             return
         self.refusal = "the pool is closed"
@@ -147,13 +152,15 @@ class Client:
         if self._committed or self._troubled or self.lane.running:
             self.resume()
         links = self.links
-        deadline = timeout if timeout == math.inf else time.monotonic() + timeout
+        waited = None if timeout == math.inf else Stopwatch()
         for job in jobs:
             while not job.done:
                 if not links[job.worker].reap():
                     self._supervise()
-                    if time.monotonic() > deadline and not job.done:
+                    if waited and waited.elapsed() > timeout and not job.done:
                         raise self._timed_out([job for job in jobs if not job.done], timeout)
+        if self._troubled:  # An env was rebuilt when no restart was left.
+            self._recover()
         if self._may_advise and links[0].words[p.ASLEEP]:
             self._advise()
 
@@ -168,7 +175,8 @@ class Client:
         """Reap jobs as they finish, until `enough()`. The jobs in question must ring the bell."""
         if self._committed or self._troubled or self.lane.running:
             self.resume()
-        start = awake = time.monotonic()
+        awake = time.monotonic()
+        waited = None if timeout == math.inf else Stopwatch()
         reaped = True
         while True:
             for link in self.links:
@@ -180,11 +188,14 @@ class Client:
             first = self.links[0]
             if first.jobs and isinstance(first, InlineLink):
                 reaped = first.reap() or self._supervise() or reaped
+            if self._troubled:
+                self._recover()
             if reaped:
                 if enough():
                     return
                 awake, reaped = now, False
-            if now - start > timeout:
+            left = timeout - waited.elapsed() if waited else timeout
+            if left < 0:
                 raise self._timed_out([job for link in self.links for job in link.jobs], timeout)
             if first.jobs and isinstance(first, InlineLink):
                 continue
@@ -192,8 +203,12 @@ class Client:
                 os.sched_yield()
                 if ready := [link.words[p.FINISHED_AT] for link in self.links if link.has_finished_job()]:
                     self._spinner.came_back(max(ready))
-            elif wait_readable([self._bell], min(SLICE_SECONDS, start + timeout - now)):
+            elif wait_readable([self._bell], min(SLICE_SECONDS, left)):
                 linux.silence_bell(self._bell.fileno())
+
+    def restarts(self) -> int:
+        """How many workers have been replaced, and envs rebuilt."""
+        return sum([link.restarts() for link in self.links])
 
     def stats(self) -> dict[str, Any]:
         if self._final_stats is not None:
@@ -203,11 +218,11 @@ class Client:
             steps, busy_ns, jobs = link.counters()
             workers.append({
                 "pid": pid, "envs": len(envs), "steps": steps, "jobs": jobs,
-                "busy_seconds": busy_ns / 1e9, "restarts": link.generation,
+                "busy_seconds": busy_ns / 1e9, "restarts": link.restarts(),
             })  # fmt: skip
         return {
             "steps": sum(worker["steps"] for worker in workers),
-            "restarts": sum(link.generation for link in self.links),
+            "restarts": self.restarts(),
             "control_bytes": sum(link.channel.traffic for link in self.links),
             "workers": workers,
         }
@@ -220,8 +235,21 @@ class Client:
         else:
             link = Link(self.supervisor.codec, self.schemas, self._remembered[worker])
             link.connect(wiring, self._bell, self._spinner)
-        link.generation = generation
+        link.generation, link.on_mail = generation, functools.partial(self._on_mail, worker)
         return link
+
+    def _on_mail(self, worker: int) -> None:
+        """Pass on a worker's log records, and count the envs that it has rebuilt."""
+        self.supervisor.listen(worker)
+        link, most = self.links[worker], self.supervisor.max_restarts
+        while link.fault is None and (reports := link.to_count.get(link.rebuilds + 1)):
+            error = faults.raised(reports, link.codec)
+            if self.restarts() >= most:
+                self._troubled, link.fault = True, error
+            else:
+                link.rebuilds += 1
+                del link.to_count[link.rebuilds]
+                log.warning("rebuilding an env (%d of %d): %s", self.restarts(), most, faults.headline(error))
 
     def _supervise(self) -> bool:
         """Look in on every worker that owes a job. Returns whether any had to be replaced."""
@@ -240,8 +268,10 @@ class Client:
                 continue
             link.flush()
             link.read_mail()
-            gone, limit = link.hung_up or worker in dead, supervisor.step_timeout
-            if link.failure is None and not gone and link.silence() <= limit:
+            gone = link.hung_up or worker in dead
+            option = "start_timeout" if link.words[p.REBUILDING] else "step_timeout"
+            limit = getattr(supervisor, option)
+            if link.fault is not None or (link.failure is None and not gone and link.silence() <= limit):
                 continue
             self._troubled = True
             envs, row = supervisor.splits[worker], link.running_row()
@@ -253,7 +283,7 @@ class Client:
             else:
                 link.disbelieve()
                 _, stack = supervisor.autopsy(worker, hung=True)
-                link.fault = faults.hung(*who, "step_timeout", limit, stack)
+                link.fault = faults.hung(*who, option, limit, stack)
 
     def _recover(self) -> None:
         for worker in range(len(self.links)):
@@ -268,9 +298,10 @@ class Client:
         old = self.links[worker]
         old.abandon()
         generation = old.generation + 1
+        rebuilds = sum(link.restarts() - link.generation for link in self.links)
         try:
             with explain_shortage():
-                if not self.supervisor.restart(worker, generation, reason):
+                if not self.supervisor.restart(worker, generation, reason, rebuilds):
                     return False
                 link = self._link(worker, generation)
         except faults.StartFailed as failed:
@@ -288,7 +319,7 @@ class Client:
             if not job.done:
                 job.reply = None
                 link.add(job)
-        link.earlier = old.counters()
+        link.earlier, link.earlier_rebuilds = old.counters(), old.earlier_rebuilds + old.rebuilds
         self.links[worker] = link  # This one store ends the fault; an interrupt before it starts over.
         return True
 

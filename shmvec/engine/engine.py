@@ -8,18 +8,19 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from shmvec.engine import protocol as p
+from shmvec.engine import rebuilds
 from shmvec.engine.client import Client
 from shmvec.engine.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
 from shmvec.engine.link import Job, Request
 from shmvec.engine.options import Options
-from shmvec.engine.protocol import FORMAT, SLOT, STEP
+from shmvec.engine.protocol import FORMAT, RING, SLOT, STEP
 from shmvec.engine.results import ALL, SCRATCH, InfoStyle, Outbox, Result, Tables, merged_infos
 from shmvec.engine.selection import Seeds, Selection, Selector
 from shmvec.engine.session import Session
-from shmvec.engine.supervisor import CLOSE_SECONDS, Supervision, Supervisor
+from shmvec.engine.supervisor import Supervision, Supervisor
 from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
 from shmvec.envs.spaces import same_space
 from shmvec.errors import ShmvecError, UsageError
@@ -48,19 +49,21 @@ class Engine:
         track_narrow: bool = False,
         most_workers: int | None = None,
         lend: bool = True,
+        libraries: Sequence[str] = (),
     ) -> None:
         """Start workers for `env_fns`, or take over those of a supervisor.
 
         The spaces of all envs must lie alike in memory, and those named in `equal_spaces` be equal.
         With `track_narrow`, `tables.narrow` tells which rewards were float32. An owner that steps into
         rings of its own sets `lend` false, and saves the memory of the slots that would be lent.
+        Workers import `libraries` as they start.
         """
         self.autoreset_mode = getattr(autoreset_mode, "value", autoreset_mode)
         if self.autoreset_mode not in AUTORESET_MODES:
             raise ValueError(f"autoreset_mode must be one of {AUTORESET_MODES}, not {autoreset_mode!r}")
         self.options = Options.parse(options)
         if not isinstance(env_fns, Supervision):
-            env_fns = Supervisor(env_fns, self.options, most_workers=most_workers)
+            env_fns = Supervisor(env_fns, self.options, most_workers=most_workers, libraries=libraries)
         self.supervisor, self.splits, self.specs = env_fns, env_fns.splits, env_fns.specs
         self.num_envs = len(self.specs)
         self._seeds = Seeds(self.splits)
@@ -91,7 +94,20 @@ class Engine:
         self.client.connect()
         setup = self.obs_tree.shape, self.action_tree.shape, self.num_envs, self.autoreset_mode, track_narrow
         self.broadcast(Session.configure, *setup, descriptors=[self._board.arena.descriptor], key="board")
-        self.add_ring(self.outbox.ring)
+        self.outbox.ring_id = self.add_ring(self.outbox.ring)
+        if self.options.restart == "env":
+            self.broadcast(rebuilds.enable, self.supervisor.max_restarts, key="rebuilds")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "cannot copy or pickle a vector env whose envs are in worker processes; make another from the "
+            "same env_fns"
+        )
+
+    @property
+    def scratch(self) -> Place:
+        """Where results go that are read by copy."""
+        return self.outbox.ring_id, SCRATCH
 
     def step(self, actions: Any, selection: Selection | None = None) -> Result:
         """`start_step` and `finish` in one. This is the hot path, so `exclusive` is spelled out."""
@@ -103,10 +119,12 @@ class Engine:
                 raise UsageError(client.refusal)
             lane, outbox = client.lane, self.outbox
             action_format = self._actions.write_usual(actions) if lane.lap and selection is None else None
-            if action_format is not None:
-                slot = outbox.free_slot() if outbox.leases else SCRATCH
+            slot = outbox.free_slot() if outbox.leases else SCRATCH
+            if action_format is not None and slot is not None:
                 self._unclaimed = None
-                if not (jobs := lane.run(STEP | slot << SLOT | action_format << FORMAT)):
+                if not (
+                    jobs := lane.run(STEP | outbox.ring_id << RING | slot << SLOT | action_format << FORMAT)
+                ):
                     self._unclaimed = ()
                     return outbox.readers[slot]()
                 result = self._claim(jobs, ALL, slot)
@@ -186,7 +204,10 @@ class Engine:
         *,
         key: Hashable = None,
     ) -> list[Job]:
-        jobs = self._per_env_jobs(Session.apply, (function,), args, selection, key)
+        if key is not None and self.options.restart == "env":
+            jobs = self._per_env_jobs(rebuilds.apply_and_keep, (key, function), args, selection, key)
+        else:
+            jobs = self._per_env_jobs(Session.apply, (function,), args, selection, key)
         self.client.submit(jobs)
         return jobs
 
@@ -246,7 +267,8 @@ class Engine:
     def closed(self) -> bool:
         return not self._finalizer.alive
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+    def close(self, timeout: float | None = None) -> None:
+        """A `timeout` bounds the whole of it, in place of `close_timeout` for each env."""
         lock = self._gate[0]
         if not lock.acquire(False):
             raise UsageError("another thread is using this pool; close it once that call has returned")
@@ -275,8 +297,17 @@ class Engine:
             self.client.settle(self._unclaimed)
             self._unclaimed = ()
         if selection is None:
-            return ALL, into or (0, self.outbox.free_slot())
-        return selection.env_ids, into or (0, SCRATCH)
+            return ALL, into or self._free_place()
+        return selection.env_ids, into or self.scratch
+
+    def _free_place(self) -> Place:
+        """No env is in flight, so the ring can be replaced."""
+        while (slot := self.outbox.free_slot()) is None:
+            old, new = self.outbox, self.outbox.renewed()
+            new.ring_id = self.add_ring(new.ring)
+            self.outbox = new
+            self.drop_ring(old.ring_id)
+        return self.outbox.ring_id, slot
 
     def _step_flight(self, actions: Any, selection: Selection | None, into: Place | None) -> Flight:
         rows, (ring, slot) = self._prepare(selection, into)

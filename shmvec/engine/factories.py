@@ -1,16 +1,18 @@
 """Env factories, and their way from the parent into a worker."""
 
+import contextlib
 import dataclasses
+import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 
-from shmvec.envs.block import Block, BlockFactory, EnvsFailed
+from shmvec.envs.block import Block, BlockFactory
+from shmvec.envs.index import build_as
 from shmvec.envs.python import PythonBlock
-from shmvec.ipc.codec import ParentCodec, WorkerCodec
 
 Factory = Callable[[], Any]
 
@@ -49,60 +51,38 @@ def build_block(factories: Sequence[Factory], envs: range, before: Callable[[int
     if maker := common_block_factory(factories):
         before(0)
         return maker.make_block(envs)
-
-    def announced() -> Iterator[Factory]:
-        for row, factory in enumerate(factories):
-            before(row)
-            yield factory
-
-    return PythonBlock(announced())
+    return PythonBlock(
+        [functools.partial(build_as, *pair) for pair in zip(envs, factories, strict=True)], before
+    )
 
 
-def pack_factories(factories: Sequence[Factory]) -> list[bytes]:
-    """Pickle each by itself, or `[lambda: env] * n` would arrive as one shared env."""
-    codec = ParentCodec()
-    distinct = {id(factory): factory for factory in factories}
-    packed = {key: codec.dumps(factory) for key, factory in distinct.items()}
-    return [packed[id(factory)] for factory in factories]
-
-
-def unpack_factories(packed: Sequence[bytes]) -> list[Factory]:
-    factories: list[Factory] = []
-    for row, payload in enumerate(packed):
-        try:
-            shared = row and payload is packed[0] and isinstance(factories[0], BlockFactory)
-            factories.append(factories[0] if shared else WorkerCodec().loads(payload))
-        except Exception as error:
-            raise EnvsFailed({row: error}) from None
-    return factories
-
-
-def pack_registry() -> list[bytes]:
+def pack_registry(pack: Callable[[Any], bytes]) -> list[bytes]:
     """The parent's Gymnasium registrations, which a clean interpreter would not have."""
-    return [payload for spec in list(gymnasium.registry.values()) if (payload := _pack_spec(spec))]
-
-
-def _pack_spec(spec: Any) -> bytes | None:
-    try:
-        return ParentCodec().dumps(dataclasses.replace(spec, entry_point=_by_name(spec.entry_point)))
-    except Exception:
-        return None  # Only a worker that asks for this id will miss it, and Gymnasium then says so.
+    packed = []
+    for spec in list(gymnasium.registry.values()):
+        # Only a worker that asks for this id will miss it, and Gymnasium then says so.
+        with contextlib.suppress(Exception):
+            packed.append(pack(dataclasses.replace(spec, entry_point=_by_name(spec.entry_point))))
+    return packed
 
 
 def _by_name(entry_point: Any) -> Any:
     """A "module:name" string where possible, so that workers import only the envs that they use."""
+    if isinstance(entry_point, str):  # No worker can import the script.
+        module, _, name = entry_point.partition(":")
+        return vars(sys.modules[module]).get(name, entry_point) if module == "__main__" else entry_point
     module, name = getattr(entry_point, "__module__", "__main__"), getattr(entry_point, "__qualname__", "")
     importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is entry_point
     return f"{module}:{name}" if importable else entry_point
 
 
-def unpack_registry(packed: Sequence[bytes]) -> dict[str, Any]:
+def unpack_registry(packed: Sequence[bytes], unpack: Callable[[bytes], Any]) -> dict[str, Any]:
     # A package that registers its envs on import finds them there already.
     warnings.filterwarnings("ignore", message=".*Overriding environment")
     specs = {}
     for payload in packed:
         try:
-            spec = WorkerCodec().loads(payload)
+            spec = unpack(payload)
         except Exception:
             continue
         specs[spec.id] = spec

@@ -1,14 +1,18 @@
 """Carries an env's exception to the caller, and words the other ways in which a worker fails."""
 
 import contextlib
+import os
+import re
 import signal
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from shmvec.envs.block import EnvsFailed
+from shmvec.envs.dialects import MOVE_TO_INFO
 from shmvec.errors import EnvTimeoutError, MisfitError, ShmvecError, WorkerDiedError
-from shmvec.ipc.codec import Codec, CopyCodec
+from shmvec.ipc.process import STOPPED_SECONDS
+from shmvec.pickling.codec import Codec, CopyCodec
 
 #: Plain data that describes one exception.
 Report = dict[str, Any]
@@ -55,6 +59,7 @@ def _describe(error: BaseException, env_ids: list[int], during: str, codec: Code
         "where": f"{name_envs(env_ids)}, during {during}",
         "summary": f"{type(error).__name__}: {_text(error)}",
         "traceback": "".join(traceback.format_exception(error)),
+        "advice": _advice(error, isinstance(codec, CopyCodec)),
     }
     if isinstance(codec, CopyCodec):
         return described | {"original": error}  # Its frames are there for a debugger.
@@ -63,6 +68,32 @@ def _describe(error: BaseException, env_ids: list[int], during: str, codec: Code
         with contextlib.suppress(Exception):
             described[key] = codec.dumps(part)
     return described
+
+
+def _advice(error: BaseException, inline: bool) -> str:
+    """The cure, for errors whose own message hides the cause."""
+    files = {
+        os.path.basename(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)
+    }
+    asked_for_input = isinstance(error, EOFError) and "reading a line" in _text(error)
+    if not inline and (asked_for_input or not files.isdisjoint(("bdb.py", "pdb.py"))):
+        return (
+            "A worker has no keyboard, so breakpoint() and input() cannot wait there. Pass num_workers=0 to "
+            "run the envs in your own process."
+        )
+    if isinstance(error, ValueError) and re.match(r"too many values to unpack \(expected 5\b", _text(error)):
+        return f"If an env's step returns more than five values, {MOVE_TO_INFO}."
+    return ""
+
+
+def advise_on_sharing(error: Exception, envs: range, building: int | None) -> Exception:
+    """Add a note if building an env failed in a process where another had been built."""
+    if building is not None and building > envs.start and not isinstance(error, MisfitError):
+        error.add_note(
+            f"Env {envs.start} had been built in the same process. If the simulator allows only one instance "
+            "in a process, pass num_workers=len(env_fns)."
+        )
+    return error
 
 
 def _text(error: BaseException) -> str:
@@ -83,6 +114,8 @@ def rebuild(described: Report, codec: Codec) -> Exception:
     if error is not described.get("original"):
         error.__cause__ = WorkerTraceback(f"{where}\n{described['traceback']}".rstrip())
     error.add_note(f"Raised by {where}.")
+    if advice := described.get("advice"):
+        error.add_note(advice)
     return error
 
 
@@ -131,6 +164,8 @@ def raised(reports: Sequence[Report], codec: Codec) -> Exception:
 def died(worker: int, envs: range, running: int | None, exitcode: int | None, stack: str) -> WorkerDiedError:
     if exitcode is None:
         how = "closed its connection"
+    elif exitcode == -signal.SIGSTOP:
+        how = f"was stopped by a signal, such as SIGSTOP, and not continued for {STOPPED_SECONDS:g} s"
     elif exitcode >= 0:
         how = f"exited with code {exitcode}"
     else:

@@ -13,8 +13,6 @@ from shmvec.engine.selection import Selection
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Array
 
-_PLACE = 0, SCRATCH
-
 
 class FirstReady:
     """`_entries` is the truth, and changes by single stores, so an interrupt cannot tear it."""
@@ -63,12 +61,12 @@ class FirstReady:
     def reset(self, seed: Any, options: Any, env_ids: Any) -> None:
         selection = self._select(env_ids)
         self.discard(seed, options, selection)
-        self._start(self._engine.reset_jobs(seed, options, selection, _PLACE), selection)
+        self._start(self._engine.reset_jobs(seed, options, selection, self._engine.scratch), selection)
 
     def send(self, actions: Any, env_ids: Any) -> None:
         selection = self._select(env_ids)
         self.require_idle(selection)
-        self._start(self._engine.step_jobs(actions, selection, _PLACE), selection)
+        self._start(self._engine.step_jobs(actions, selection, self._engine.scratch), selection)
 
     def recv(self, timeout: float) -> Batch:
         size = self._batch_size

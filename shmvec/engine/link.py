@@ -17,12 +17,13 @@ from shmvec.engine import protocol as p
 from shmvec.engine.handles import InlineWiring, Wiring
 from shmvec.errors import ShmvecError
 from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message, wait_readable
-from shmvec.ipc.codec import Codec, CopyCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
 from shmvec.ipc.semaphore import Semaphore, while_named
 from shmvec.ipc.spinner import Spinner
+from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.layout.schema import Schema
+from shmvec.pickling.codec import Codec, CopyCodec
 
 #: The longest that one wait lasts, and so how soon a death or a signal is noticed.
 SLICE_SECONDS = 0.05
@@ -67,6 +68,10 @@ class Link:
         self.fault: Exception | None = None  #: Why the worker must be replaced.
         self.generation = 0  #: How many workers came before this one.
         self.earlier = [0] * len(_COUNTERS)  #: What those counted.
+        self.earlier_rebuilds = 0
+        self.rebuilds = 0  #: How many of its envs this worker has rebuilt, as far as the client has counted.
+        self.to_count: dict[int, list[faults.Report]] = {}  #: By number: why it rebuilt the others.
+        self.on_mail: Callable[[], None] = lambda: None  #: Called once mail has been read.
         self._abandoned = False
         self.words = memoryview(bytearray(p.CONTROL_BYTES)).cast("q")
         self._schemas, self._remembered = schemas, remembered
@@ -74,7 +79,7 @@ class Link:
         self._semaphores: list[Semaphore] = []
         self.wake: Callable[[], None] = lambda: None
         self._token_missed = False
-        self._last_sign: tuple[Any, float] = (None, 0.0)
+        self._last_sign: tuple[Any, Stopwatch] = (None, Stopwatch())
 
     def connect(self, wiring: Wiring, bell: Descriptor, spinner: Spinner) -> None:
         """Give the worker fresh semaphores. Their names exist only until it has opened them."""
@@ -89,8 +94,10 @@ class Link:
             go, self._done = self._semaphores
             self.wake, self.take_token, self.return_token = go.post, self._done.acquire, self._done.post
             channel.send(Message(p.NOTICE, json.dumps(names).encode(), [bell]))
-            if not wait_readable([channel], _HELLO_SECONDS):
-                raise ChannelClosed
+            waited = Stopwatch()
+            while not wait_readable([channel], SLICE_SECONDS):
+                if waited.elapsed() > _HELLO_SECONDS:
+                    raise ChannelClosed
             channel.receive()
         except ChannelClosed:
             self.hung_up = True
@@ -107,7 +114,7 @@ class Link:
             semaphores[0].post()
         for semaphore in semaphores:
             semaphore.close()
-        self.hung_up = True
+        self.hung_up, self.on_mail = True, lambda: None  # It refers to the client, which must not linger.
 
     def disbelieve(self) -> None:
         """Count nothing that the worker finishes from now on: asking for its stack may cut a sleep short."""
@@ -127,6 +134,9 @@ class Link:
     def counters(self) -> list[int]:
         """Env steps, busy nanoseconds and jobs, of this worker and those it replaces."""
         return [earlier + self.words[word] for earlier, word in zip(self.earlier, _COUNTERS, strict=True)]
+
+    def restarts(self) -> int:
+        return self.generation + self.earlier_rebuilds + self.rebuilds
 
     def add(self, job: Job) -> None:
         jobs, words = self.jobs, self.words
@@ -180,7 +190,7 @@ class Link:
         words, seq = self.words, self.jobs[0].seq
         seen = self._spinner.until(words, p.FINISHED, seq)
         if not (seen and self._done.take()):
-            if self._done.take_interruptibly(SLICE_SECONDS):
+            if self._done.take(SLICE_SECONDS):
                 seen = words[p.FINISHED] >= seq
             elif seen:
                 self._token_missed = True
@@ -216,22 +226,25 @@ class Link:
                 elif (notice := self.codec.loads(message.payload))[0] == "schema":
                     schema = Schema(notice[1])
                     self._schemas[schema.id] = schema
+                elif notice[0] == "rebuild":
+                    self.to_count[notice[1]] = notice[2]
                 else:
                     self.failure = notice[1]
                 self.channel.advance()
         except ChannelClosed:
             self.hung_up = True
+        self.on_mail()
         self._mail_read = mailed
 
     def silence(self) -> float:
         """For how many seconds the worker has been seen to make no progress."""
-        words, now = self.words, time.monotonic()
+        words = self.words
         sign = words[p.STARTED], words[p.RUNNING], words[p.BEATS], words[p.FINISHED], self.channel.traffic
         if sign[3] >= self.jobs[-1].seq:
             return 0.0  # It has just finished, and idling is no silence.
         if sign != self._last_sign[0]:
-            self._last_sign = sign, now
-        return now - self._last_sign[1]
+            self._last_sign = sign, Stopwatch()
+        return self._last_sign[1].elapsed()
 
     def running_row(self) -> int | None:
         """The row of the env that the worker is inside, if it is in a job."""
@@ -251,7 +264,7 @@ class InlineLink(Link):
     def __init__(
         self, wiring: InlineWiring, schemas: dict[int, Schema], remembered: dict[Any, Request]
     ) -> None:
-        super().__init__(CopyCodec(), schemas, remembered)
+        super().__init__(CopyCodec(for_requests=True), schemas, remembered)
         self.channel, self.words, self.session = wiring
         self.take_token, self.return_token = lambda timeout: None, lambda: None
 

@@ -6,10 +6,12 @@ import itertools
 import math
 import multiprocessing
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from shmvec.ipc import linux
+from shmvec.ipc.started import HASH_SEED
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
@@ -46,6 +48,9 @@ class Options:
     start_method: str | None = None
     pin_workers: bool = False
     caller_steps: bool = False
+    worker_init: Callable[[int], object] | None = None
+    close_timeout: float | None = 10.0
+    restart: str = "worker"
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "Options":
@@ -63,6 +68,11 @@ class Options:
         check_integer("worker_threads", self.worker_threads, 1)
         check_seconds("step_timeout", self.step_timeout)
         check_seconds("start_timeout", self.start_timeout)
+        check_seconds("close_timeout", self.close_timeout)
+        if self.restart not in ("worker", "env"):
+            raise ValueError(f'restart must be "worker" or "env", not {self.restart!r}')
+        if not (self.worker_init is None or callable(self.worker_init)):
+            raise TypeError(f"worker_init must be a function of the worker's index, not {self.worker_init!r}")
         methods = multiprocessing.get_all_start_methods()
         if self.start_method not in (None, *methods):
             raise ValueError(f"start_method must be None or one of {methods}, not {self.start_method!r}")
@@ -72,7 +82,10 @@ class Options:
         given = {} if given is None else given
         if not isinstance(given, Mapping) or not all(isinstance(x, str) for x in (*given, *given.values())):
             raise TypeError(f"worker_environ must give a dict of strings to strings, not {given!r}")
-        return dict.fromkeys(_THREAD_VARIABLES, str(self.worker_threads)) | dict(given)
+        # A fixed seed gives sets of strings one order in all workers, and in every run.
+        seed = os.environ.get(HASH_SEED, "")
+        defaults = dict.fromkeys(_THREAD_VARIABLES, str(self.worker_threads))
+        return defaults | {HASH_SEED: seed if seed.isdigit() else "1"} | dict(given)
 
     def core_of(self, worker: int) -> int | None:
         cores = linux.allowed_cores()

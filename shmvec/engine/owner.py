@@ -29,7 +29,7 @@ class EngineOwner:
         return tracing(self._engine, path, max_events)
 
     def close(self) -> None:
-        """Give the envs 3 s in all to close, then kill what is left. Arrays already returned stay valid."""
+        """Close the envs, each within `close_timeout`, and end the workers. Results stay valid."""
         self._engine.close()
 
     def __enter__(self) -> Self:

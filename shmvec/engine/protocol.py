@@ -25,6 +25,7 @@ BEATS = 34  #: Raised by long jobs, to show that they are not hung.
 STEPS = 35  #: Env steps taken.
 BUSY_NS = 36  #: Time spent inside jobs.
 ASLEEP = 37  #: The percentage of that time which its envs spend asleep, once that is known to be most.
+REBUILDING = 38  #: 1 while it builds an env anew, which `start_timeout` bounds.
 
 # The job queue, written by the client: two words for each job, the order and the ticket.
 QUEUE = 48
@@ -50,7 +51,8 @@ def parse_destination(order: int) -> tuple[int, int, int]:
 
 
 # A worker tags a reply with its job's sequence number, an error reply with the negative of that, and
-# anything else with NOTICE: ("schema", form), or ("failure", reports) as its last words.
+# anything else with NOTICE: ("schema", form); ("rebuild", count, reports) before it rebuilds an env
+# that raised; or ("failure", reports) as its last message.
 NOTICE = 0
 
 
@@ -64,3 +66,10 @@ class Line(IntEnum):
     ATTACH = 5
     ATTACHED = 6
     CLOSE = 7
+    CLOSING = 8  #: With the row whose `close` begins, or the number of envs once all are closed.
+
+    # The worker may send these at any time.
+    LOG = 9  #: A log record.
+    SOURCE = 10  #: That of one of the user's modules, which it has imported.
+    SETTINGS = 11  #: The values in those modules.
+    FETCH = 12  #: The name of a class or function of the script, with a channel for the answer.

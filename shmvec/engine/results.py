@@ -85,7 +85,17 @@ def merged_infos(tables: Tables, rows: Rows, terminated: Array, truncated: Array
 class Outbox:
     """The engine's own ring, and the reading of results from it."""
 
-    def __init__(self, tree: Tree, num_envs: int, tables: Tables, read_infos: InfoStyle, lend: bool) -> None:
+    ring_id: int  #: What the workers know the ring by. The engine sets it.
+
+    def __init__(
+        self,
+        tree: Tree,
+        num_envs: int,
+        tables: Tables,
+        read_infos: InfoStyle,
+        lend: bool,
+        odd_obs: dict[int, Array] | None = None,
+    ) -> None:
         self.tables = tables
         self._tree, self._read_infos = tree, read_infos
         large = [
@@ -95,9 +105,9 @@ class Outbox:
         ]
         self.ring = Ring(tree, num_envs, 1 + (_LEASED_SLOTS if large and lend else 0))
         self._slots = [self.ring.slot(index) for index in range(self.ring.depth)]
-        self.leases = {slot: Lease() for slot in range(1, self.ring.depth)}
+        self.leases = {slot: Lease(self.ring) for slot in range(1, self.ring.depth)}
         #: The current value, for each env, of each leaf that has no fixed size.
-        self.odd_obs: dict[int, Array] = {
+        self.odd_obs: dict[int, Array] = odd_obs or {
             index: np.empty(num_envs, object) for index, leaf in enumerate(tree.leaves) if leaf.dtype is None
         }
         #: For each slot, a function that reads it whole. Any but the scratch slot is thereby leased.
@@ -122,15 +132,22 @@ class Outbox:
             return functools.partial(tuple, self.odd_obs[index])
         if slot == SCRATCH or not large:
             return self._slots[slot].obs[index].copy  # type: ignore[no-any-return]
-        lend, make = self.leases[slot].lend, self.ring.lender(index, slot)
-        return lambda: lend(make())
+        return self.leases[slot].lender(self.ring, index, slot)
 
-    def free_slot(self) -> int:
-        """The first slot that the caller cannot reach. Being first, it is the likeliest to be in cache."""
+    def free_slot(self) -> int | None:
+        """The first slot that the caller cannot reach. Being first, it is the likeliest to be in cache.
+
+        None if there is none because forks have retired some: it is then time for `renewed`.
+        """
         for slot, lease in self.leases.items():
             if lease.is_free():
                 return slot
-        return SCRATCH
+        return None if any(lease.retired for lease in self.leases.values()) else SCRATCH
+
+    def renewed(self) -> "Outbox":
+        """One like this, with a new ring."""
+        num_envs = len(self._slots[SCRATCH].rewards)
+        return Outbox(self._tree, num_envs, self.tables, self._read_infos, True, self.odd_obs)
 
     def absorb(self, first_env: int, mail: list[dict[int, Any]]) -> None:
         """Take in the odd values of a job, whose worker's envs begin at `first_env`."""

@@ -1,6 +1,5 @@
 """Which envs a call is for, and how they fall to the workers."""
 
-import hashlib
 import operator
 import secrets
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec.engine.client import Call
+from shmvec.engine.rebuilds import restart_seed
 from shmvec.engine.session import Session
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Array
@@ -110,7 +110,5 @@ class Seeds:
                 self._latest[env] = seed
 
     def restore_call(self, worker: int, generation: int) -> Call:
-        """Seeds that no env has had, and that a run with the same seeds and faults gets again."""
-        texts = [f"{self._latest[env]} {env} {generation}".encode() for env in self._splits[worker]]
-        seeds = [int.from_bytes(hashlib.blake2b(text, digest_size=4).digest()) >> 1 for text in texts]
+        seeds = [restart_seed(self._latest[env], env, generation) for env in self._splits[worker]]
         return Session.restore, (seeds,)

@@ -1,6 +1,5 @@
 """The worker's side of a link: runs the jobs of one client on a block."""
 
-import copy
 import resource
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
@@ -31,13 +30,14 @@ from shmvec.engine.protocol import (
 )
 from shmvec.envs.block import Block, EnvsFailed, Frame, Sheet
 from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message
-from shmvec.ipc.codec import Codec, CopyCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.layout.board import TABLES, Board
 from shmvec.layout.records import RecordWriter
 from shmvec.layout.ring import Ring
 from shmvec.layout.schema import Form
 from shmvec.layout.tree import Shape, Tree
+from shmvec.pickling.codec import Codec, CopyCodec
+from shmvec.pickling.sharing import copy_unless_shared
 
 _KINDS = {STEP: "step", RESET: "reset", CALL: "a call"}
 _NOTHING_ODD: list[dict[int, Any]] = [{}, {}, {}, {}]
@@ -57,7 +57,7 @@ class Session:
         self.descriptors: Sequence[Descriptor] = ()  #: Those that came with the current request.
         #: If set, it is told each job's order, start and end in `perf_counter_ns`.
         self.observer: Callable[[int, int, int], None] | None = None
-        self._words, self._channel = words, channel
+        self.words, self._channel = words, channel
         self._mine = slice(envs.start, envs.stop)
         self._all_rows = range(len(envs))
         self._rings: dict[int, Ring] = {}
@@ -68,7 +68,7 @@ class Session:
 
     def run_next(self) -> int:
         """Run the next job, and return its order; or report its failure, and return 0."""
-        words = self._words
+        words = self.words
         words[STARTED] = seq = words[FINISHED] + 1
         order = words[QUEUE + 2 * (seq % DEPTH)]
         key: Any = order
@@ -94,7 +94,7 @@ class Session:
             if not isinstance(error, Exception) and not order & CALL:
                 error = EnvsFailed({words[RUNNING]: error})
             during = _KINDS[order & (STEP | RESET | CALL)]
-            self._notify("failure", faults.report(error, self.envs, during, self.codec))
+            self.notify("failure", faults.report(error, self.envs, during, self.codec))
             return 0
         end = perf_counter_ns()
         words[BUSY_NS] += end - start
@@ -131,7 +131,7 @@ class Session:
                 self._plans.clear()
             self._plans[key] = rows, frame, read_actions
         self.block.step(rows, read_actions(request), frame)
-        self._words[STEPS] += len(rows)
+        self.words[STEPS] += len(rows)
 
     def _reset(self, rows: Sequence[int], frame: Frame, seeds: Any, options: Any, mask: Any) -> None:
         """With a mask, the envs that it leaves out give their current observations again."""
@@ -191,7 +191,8 @@ class Session:
         self.descriptors = message.descriptors
         return self.codec.loads(message.payload)
 
-    def _notify(self, *notice: Any) -> None:
+    def notify(self, *notice: Any) -> None:
+        """Send the client one of the notices that `protocol` lists."""
         self._send(NOTICE, self._dump_plain(notice))
 
     def _dump_plain(self, value: Any) -> Any:
@@ -199,15 +200,15 @@ class Session:
 
     def _send(self, tag: int, payload: Any) -> None:
         self._channel.send(Message(tag, payload))
-        self._words[MAILED] += 1
+        self.words[MAILED] += 1
 
     def _announce(self, form: Form) -> None:
-        self._notify("schema", form)
+        self.notify("schema", form)
 
     def beat(self, steps: int = 0) -> None:
         """Show that a long call is making progress, and count the env steps that it took."""
-        self._words[BEATS] += 1
-        self._words[STEPS] += steps
+        self.words[BEATS] += 1
+        self.words[STEPS] += steps
 
     def configure(self, obs: Shape, actions: Shape, num_envs: int, mode: str, track_narrow: bool) -> None:
         """Map the board that came with the request, and attach the block to it."""
@@ -218,7 +219,7 @@ class Session:
         )
         self._tickets = board.job[self._mine]
         narrow = board.narrow[self._mine].data if track_narrow else None
-        running = self._words[RUNNING : RUNNING + 1]
+        running = self.words[RUNNING : RUNNING + 1]
         self.sheet = Sheet(*trees, mode, info, final_info, final_obs, narrow, running)
         self._odd = [info.odd, final_info.odd, final_obs.odd, self.sheet.odd_obs]
         self.block.attach(self.sheet)
@@ -244,9 +245,9 @@ class Session:
         """`function(env, *args[i])` for each env `rows[i]`. No two envs share an argument."""
         results, errors = [], {}
         for row, arguments in zip(rows, args, strict=True):
-            self._words[RUNNING] = row
+            self.words[RUNNING] = row
             try:
-                own = copy.deepcopy(arguments) if len(rows) > 1 else arguments
+                own = copy_unless_shared(arguments) if len(rows) > 1 else arguments
                 results.append(self.block.apply(row, function, own))
             except Exception as error:
                 errors[row] = error

@@ -1,6 +1,7 @@
 """The supervisor owns the workers: it starts, replaces and ends them. It is never on the hot path."""
 
 import logging
+import math
 import os
 import time
 import warnings
@@ -8,26 +9,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from shmvec.engine import faults
-from shmvec.engine import worker as worker_module
-from shmvec.engine.factories import (
-    Factory,
-    check_factories,
-    common_block_factory,
-    pack_factories,
-    pack_registry,
-)
-from shmvec.engine.handles import InlineWiring, InlineWorker, ProcessWorker, Wiring
+from shmvec.engine.factories import Factory, check_factories, common_block_factory
+from shmvec.engine.handles import InlineWiring, InlineWorker, ProcessWorker, Wiring, WorkerKilled
+from shmvec.engine.launcher import Launcher
 from shmvec.engine.options import Options, check_seconds, split_evenly
 from shmvec.envs.block import EnvSpec
-from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.channel import wait_readable
-from shmvec.ipc.codec import Codec, ParentCodec
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.ipc.process import Child
 from shmvec.ipc.segment import sweep_names
+from shmvec.ipc.stopwatch import Stopwatch
+from shmvec.pickling.codec import Codec, ParentCodec
 
-CLOSE_SECONDS = 3.0
+#: How long a worker that is told to close may stay in its job, so that it is gone within 3 s.
+LEAVE_SECONDS = 2.5
 
 log = logging.getLogger("shmvec")
 
@@ -39,7 +35,9 @@ class Supervision(Protocol):
     splits: list[range]  #: The envs of each worker.
     specs: list[EnvSpec]  #: One for each env.
     restarts: list[int]  #: How often each worker has been replaced.
+    max_restarts: int
     step_timeout: float
+    start_timeout: float
     codec: Codec  #: The client's side of what sessions speak.
 
     def pids(self) -> list[int | None]:
@@ -47,19 +45,23 @@ class Supervision(Protocol):
 
     def attach(self, worker: int) -> Wiring | InlineWiring: ...
 
+    def listen(self, worker: int) -> None:
+        """Act on what a worker has sent to its supervisor, such as log records."""
+
     def dead(self) -> list[int]:
-        """The workers whose process has ended."""
+        """The workers whose process has ended, or stays stopped. It listens to all."""
 
     def autopsy(self, worker: int, hung: bool) -> tuple[int | None, str]:
         """A worker's exit code and last stack. It is killed if it still runs."""
 
-    def restart(self, worker: int, generation: int, reason: str) -> bool:
+    def restart(self, worker: int, generation: int, reason: str, rebuilds: int) -> bool:
         """Make this the worker's restart number `generation`, or return False if none is left.
+        `rebuilds` restarts have been used for single envs.
 
         Raises `StartFailed` if the replacement cannot be built. Asking twice for one generation counts once.
         """
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None: ...
+    def close(self, timeout: float | None = None) -> None: ...
 
 
 class Supervisor:
@@ -69,31 +71,44 @@ class Supervisor:
         options: Options,
         *,
         most_workers: int | None = None,
-        session_codec: str = "shmvec.ipc.codec:WorkerCodec",
+        launcher: Launcher | None = None,
+        first_worker: int = 0,
+        **launching: Any,
     ) -> None:
-        """Start the workers and wait until every env is built."""
+        """Start the workers and wait until every env is built.
+
+        `launching` are keywords of `Launcher`. Or several supervisors share one `launcher`, and number their
+        workers from `first_worker`.
+        """
         self._factories = factories = check_factories(env_fns)
-        self._options, self._session_codec = options, session_codec
+        self._options, self._first_worker = options, first_worker
         count = min(_worker_count(factories, options), most_workers or len(factories), len(factories))
         self._inline = {0} if count == 0 or options.caller_steps else set()
         self.splits = split_evenly(len(factories), max(count, 1))
-        self.restarts = [0] * len(self.splits)
+        self.restarts, self.max_restarts = [0] * len(self.splits), options.max_restarts
         self.step_timeout = check_seconds("step_timeout", options.step_timeout)
+        self.start_timeout = check_seconds("start_timeout", options.start_timeout)
         self.codec: Codec = ParentCodec()
         self.workers: dict[int, ProcessWorker | InlineWorker] = {}
         self.specs: list[EnvSpec] = []
-        self._pid, self._cwd = os.getpid(), os.getcwd()
-        if len(self._inline) < len(self.splits):
-            sweep_names()
-            self._pack()
+        self._pid = os.getpid()
+        self._launcher, self._owns_launcher = launcher, launcher is None
+        processes = [index for index in range(len(self.splits)) if index not in self._inline]
         try:
-            with faults.unwrap_start_failure():
+            with explain_shortage(), faults.unwrap_start_failure():
+                if processes and launcher is None:
+                    sweep_names()
+                    needs_copies = len(factories) > len(self.splits) or options.restart == "env"
+                    self._launcher = Launcher(factories, options, needs_copies=needs_copies, **launching)
+                    self._launcher.start_template(processes, replaces=self.max_restarts > 0)
                 self._start(range(len(self.splits)))
+            if not self.max_restarts:
+                self._close_launcher()
             for index, envs in enumerate(self.splits):
                 specs = self.workers[index].specs or []
                 self.specs += specs * (len(envs) // len(specs))
         except BaseException:
-            self.close(0.5)  # Brief: the others may be in the middle of a long construction.
+            self._close(None, 0.5)  # Brief: the others may be in the middle of a long construction.
             raise
 
     @property
@@ -107,89 +122,113 @@ class Supervisor:
     def attach(self, worker: int) -> Wiring | InlineWiring:
         return self.workers[worker].attach()
 
+    def listen(self, worker: int) -> None:
+        if isinstance(handle := self.workers[worker], ProcessWorker):
+            handle.listen()
+
     def dead(self) -> list[int]:
-        return [index for index, worker in self._processes().items() if not worker.child.is_alive()]
+        processes = self._processes()
+        lost = [index for index, worker in processes.items() if worker.is_lost()]
+        for worker in processes.values():
+            worker.listen()
+        return lost
 
     def autopsy(self, worker: int, hung: bool) -> tuple[int | None, str]:
         return self._processes()[worker].autopsy(hung)
 
-    def restart(self, worker: int, generation: int, reason: str) -> bool:
-        total = sum(self.restarts) - self.restarts[worker] + generation
-        if total > self._options.max_restarts:
+    def restart(self, worker: int, generation: int, reason: str, rebuilds: int) -> bool:
+        total = sum(self.restarts) - self.restarts[worker] + generation + rebuilds
+        if total > self.max_restarts:
             return False
         if generation > self.restarts[worker]:
-            log.warning(
-                "restarting worker %d (%d of %d): %s", worker, total, self._options.max_restarts, reason
-            )
+            log.warning("restarting worker %d (%d of %d): %s", worker, total, self.max_restarts, reason)
         self.restarts[worker] = generation
         self.replace([worker])
         return True
 
     def replace(self, workers: Sequence[int]) -> None:
         """End these workers and start others, whatever `max_restarts` says. Raises `StartFailed`."""
-        for error in _stop([self.workers[worker] for worker in workers], CLOSE_SECONDS):
+        for error in self._stop([self.workers[worker] for worker in workers], None, LEAVE_SECONDS):
             log.warning("an env of a failed worker could not close: %s", faults.headline(error))
-        self._start(workers)
+        with explain_shortage():
+            self._start(workers)
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
-        """Give the envs `timeout` seconds in all to close, then kill what is left."""
-        if os.getpid() == self._pid:
-            for error in _stop(list(self.workers.values()), timeout):
-                notes = " ".join(getattr(error, "__notes__", ()))
-                warnings.warn(f"an env's close() failed with {error!r}. {notes}", stacklevel=2)
+    def close(self, timeout: float | None = None) -> None:
+        """Give each env `close_timeout` to close, or all of them `timeout`. Then kill what is left."""
+        self._close(timeout, LEAVE_SECONDS)
+
+    def _close(self, timeout: float | None, to_begin: float) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            problems = self._stop(list(self.workers.values()), timeout, to_begin)
+        finally:
+            self._close_launcher()
+            self._launcher = None  # With it go the factories' files and arrays.
+        for error in problems:
+            notes = " ".join(getattr(error, "__notes__", ()))
+            killed = isinstance(error, WorkerKilled)
+            warnings.warn(
+                str(error) if killed else f"an env's close() failed with {error!r}. {notes}", stacklevel=3
+            )
+
+    def _close_launcher(self) -> None:
+        if self._launcher is not None and self._owns_launcher:
+            self._launcher.close()
 
     def _processes(self) -> dict[int, ProcessWorker]:
         return {i: worker for i, worker in sorted(self.workers.items()) if isinstance(worker, ProcessWorker)}
 
-    def _pack(self) -> None:
-        self._start_method = self._options.start_method
-        self._packed: list[bytes] | None = None
-        try:
-            self._packed = pack_factories(self._factories)
-        except Exception as error:
-            if self._start_method is None:
-                warnings.warn(
-                    f"an env factory cannot be pickled ({error}), so the workers are forked, which can "
-                    "deadlock once this process has used torch, OpenMP or OpenGL. Create that object inside "
-                    'the factory, or pass start_method="fork".',
-                    stacklevel=5,
-                )
-                self._start_method = "fork"
-            elif self._start_method != "fork":
-                raise ShmvecError(
-                    f"an env factory cannot be pickled ({error}), which start method {self._start_method!r} "
-                    'needs. Create that object inside the factory, or use "fork".'
-                ) from error
-        self._registry = [] if self._start_method == "fork" else pack_registry()
-
     def _start(self, indices: Sequence[int]) -> None:
-        starting = []
-        with explain_shortage():
-            for index in sorted(indices, key=self._inline.__contains__):  # Processes build meanwhile.
-                envs = self.splits[index]
-                if index in self._inline:
-                    self.workers[index] = InlineWorker(self._factories[envs.start : envs.stop], envs)
-                else:
-                    self.workers[index] = worker = self._launch(index, envs)
-                    starting.append(worker)
-            while starting := [worker for worker in starting if not worker.poll_start()]:
-                wait_readable([worker.child.channel for worker in starting], 0.05)
+        starting, launcher = [], self._launcher
+        for index in sorted(indices, key=self._inline.__contains__):  # Processes build meanwhile.
+            envs = self.splits[index]
+            if index in self._inline:
+                factories = self._factories[envs.start : envs.stop]
+                self.workers[index] = InlineWorker(factories, envs, self._options.worker_init)
+            else:
+                assert launcher is not None
+                home = self._options.home_of(index, len(self.splits))
+                child = launcher.start(self._first_worker + index, envs, home)
+                self.workers[index] = worker = ProcessWorker(
+                    index, envs, child, self.start_timeout, launcher.hear
+                )
+                starting.append(worker)
+        while starting := [worker for worker in starting if not worker.poll_start()]:
+            wait_readable([worker.child.channel for worker in starting], 0.05)
+        if launcher is not None and self._owns_launcher:
+            launcher.warn_of_differences()
 
-    def _launch(self, index: int, envs: range) -> ProcessWorker:
-        options, mine = self._options, slice(envs.start, envs.stop)
-        launch = worker_module.Launch(
-            envs,
-            self._packed and self._packed[mine],
-            self._registry,
-            options.worker_threads if self._start_method else None,
-            options.core_of(index),
-            options.home_of(index, len(self.splits)),
-            self._cwd,
-            self._session_codec,
-        )
-        inherited = None if self._packed else self._factories[mine]
-        child = Child(worker_module.main, options.environ_of(index), self._start_method, inherited)
-        return ProcessWorker(index, launch, child, check_seconds("start_timeout", options.start_timeout))
+    def _stop(self, workers: list[Any], timeout: float | None, to_begin: float) -> list[Exception]:
+        """End these workers, whatever state they are in. Returns what went wrong in closing their envs."""
+        processes = [worker for worker in workers if isinstance(worker, ProcessWorker)]
+        for_each = check_seconds("close_timeout", self._options.close_timeout)
+        limit, in_all, waited = f"close_timeout={for_each:g} s", math.inf, Stopwatch()
+        if timeout is not None:
+            limit, in_all, to_begin, for_each = f"timeout={timeout:g} s in all", timeout, math.inf, math.inf
+        problems = []
+        try:
+            closing = processes if in_all > 0 else []
+            for worker in closing:
+                worker.child.note_descendants()
+                worker.ask_to_close()
+            for worker in workers:
+                if isinstance(worker, InlineWorker):
+                    problems += worker.close()
+            while closing:
+                overdue = waited.elapsed() > in_all
+                for worker in [each for each in closing if each.poll_close(to_begin, for_each) or overdue]:
+                    worker.note_kill(limit)
+                    worker.child.kill_tree()
+                    closing = [each for each in closing if each is not worker]
+                if closing:
+                    time.sleep(0.002)
+        finally:
+            for worker in processes:
+                worker.child.kill_tree()
+            for worker in processes:
+                problems += worker.destroy()
+        return problems
 
 
 def _worker_count(factories: Sequence[Factory], options: Options) -> int:
@@ -201,29 +240,3 @@ def _worker_count(factories: Sequence[Factory], options: Options) -> int:
         return cores
     needs_process = options.step_timeout is not None or options.max_restarts > 0
     return max(maker.default_workers(len(factories), cores), int(needs_process))
-
-
-def _stop(workers: list[Any], timeout: float) -> list[Exception]:
-    """End these workers, whatever state they are in. Returns what their envs' `close` raised."""
-    processes = [worker for worker in workers if isinstance(worker, ProcessWorker)]
-    deadline = time.monotonic() + timeout
-    errors = []
-    try:
-        for worker in processes if timeout > 0 else ():
-            worker.child.note_descendants()
-            worker.ask_to_close()
-        for worker in workers:
-            if isinstance(worker, InlineWorker):
-                errors += worker.close()
-        for worker in processes:
-            while worker.child.is_alive() and time.monotonic() < deadline:
-                worker.child.join(0.01)
-                errors += worker.close_errors()
-            errors += worker.close_errors()
-    finally:
-        for worker in processes:
-            worker.child.kill_tree()
-        for worker in processes:
-            worker.child.destroy()
-            worker.words = None
-    return errors

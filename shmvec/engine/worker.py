@@ -2,97 +2,61 @@
 
 import contextlib
 import json
-import os
 import pickle
 import pkgutil
-import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import gymnasium
-import numpy as np
+from typing import Any
 
 from shmvec.engine import faults
 from shmvec.engine import protocol as p
-from shmvec.engine.factories import Factory, build_block, unpack_factories, unpack_registry
+from shmvec.engine.factories import build_block
+from shmvec.engine.line import WorkerLine
 from shmvec.engine.protocol import Line
 from shmvec.engine.session import Session
+from shmvec.engine.setup import Inherited, Launch, report_settings, set_up
 from shmvec.engine.waiter import Waiter
 from shmvec.envs.block import Block, EnvSpec
 from shmvec.envs.spaces import same_space
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
-from shmvec.ipc.codec import WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
 from shmvec.ipc.semaphore import Semaphore
+from shmvec.pickling.codec import WorkerCodec
 
 _LOOK_SECONDS = 0.25
 
 
-class Launch(NamedTuple):
-    envs: range
-    factories: list[bytes] | None  #: None if the worker inherits them by fork.
-    registry: list[bytes]
-    threads: int | None  #: Given if libraries may have been loaded before the environment could tell them.
-    core: int | None  #: Where it is pinned.
-    home: int | None  #: Where it prefers to be: see `Waiter`.
-    cwd: str  #: As it was when the pool was made.
-    codec: str  #: "module:class" of the worker's codec in sessions.
-
-
-def main(line: Channel, inherited: Sequence[Factory] | None) -> None:
-    launch: Launch = pickle.loads(line.receive().payload)
-    codec = WorkerCodec()
+def main(channel: Channel, inherited: Inherited | None) -> None:
+    line, sealed, codec = WorkerLine(channel), channel.receive().payload, WorkerCodec()
+    launch: Launch = pickle.loads(sealed)
 
     def send_failure(error: BaseException, during: str) -> None:
-        line.send(Message(Line.FAILED, codec.dumps(faults.report(error, launch.envs, during, codec))))
+        line.tell(Line.FAILED, codec.dumps(faults.report(error, launch.envs, during, codec)))
+
+    def announcer(tag: Line) -> Any:
+        return lambda row: line.tell(tag, str(row).encode())
 
     try:
-        block = _build(line, launch, inherited)
+        block = build_block(set_up(line, launch, sealed, inherited), launch.envs, announcer(Line.BUILDING))
     except BaseException as error:
         return send_failure(error, "construction")
     try:
-        line.send(Message(Line.BUILT, codec.dumps(_share_equal_spaces(block.specs))))
-        while (message := line.receive()).tag == Line.ATTACH:
-            line.send(Message(Line.ATTACHED, b""))
+        if not launch.generation:
+            report_settings(line)
+        line.tell(Line.BUILT, codec.dumps(_share_equal_spaces(block.specs)))
+        while (message := channel.receive()).tag == Line.ATTACH:
+            line.tell(Line.ATTACHED, b"")
             with contextlib.suppress(ChannelClosed):
-                _serve(block, launch, *message.descriptors)
+                _serve(block, launch, line, *message.descriptors)
     except ChannelClosed:
         pass
     except Exception as error:
         send_failure(error, "start-up")
     try:
-        block.close()
+        block.close(announcer(Line.CLOSING))
     except Exception as error:
         send_failure(error, "close")
-
-
-def _build(line: Channel, launch: Launch, inherited: Sequence[Factory] | None) -> Block:
-    os.chdir(launch.cwd)
-    if launch.core is not None:
-        linux.pin_to(launch.core)
-    if launch.threads is not None:
-        _freshen(launch.threads)
-    factories = inherited or unpack_factories(launch.factories or [])
-    registry = unpack_registry(launch.registry)
-
-    def before(row: int) -> None:
-        gymnasium.registry.update(registry)  # Each time: a factory's imports may register over them.
-        line.send(Message(Line.BUILDING, str(row).encode()))
-
-    return build_block(factories, launch.envs, before)
-
-
-def _freshen(threads: int) -> None:
-    """Undo what a forked worker inherited: the parent's thread pools and random streams."""
-    import threadpoolctl
-
-    threadpoolctl.threadpool_limits(threads)
-    np.random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(threads)
-        torch.default_generator.manual_seed(int.from_bytes(os.urandom(7)))
+    announcer(Line.CLOSING)(len(launch.envs))
 
 
 def _share_equal_spaces(specs: list[EnvSpec]) -> list[EnvSpec]:
@@ -109,7 +73,9 @@ def _share_equal_spaces(specs: list[EnvSpec]) -> list[EnvSpec]:
     ]
 
 
-def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descriptor) -> None:
+def _serve(
+    block: Block, launch: Launch, line: WorkerLine, channel_end: Descriptor, control: Descriptor
+) -> None:
     """Run one client's jobs until it hangs up, one fails or the worker is dismissed."""
     with contextlib.ExitStack() as stack:
         channel = stack.enter_context(contextlib.closing(Channel.adopt(channel_end)))
@@ -126,6 +92,8 @@ def _serve(block: Block, launch: Launch, channel_end: Descriptor, control: Descr
         session = Session(block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)())
         stack.callback(session.close)
         post = done.post
+        line.client, session.state[WorkerLine] = (words, post), line
+        stack.callback(setattr, line, "client", None)
         for _ in Waiter(words, go, channel, launch.home).jobs():
             order = session.run_next()
             post()

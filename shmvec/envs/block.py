@@ -59,6 +59,8 @@ class Sheet:
     odd_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
     #: If set, it is told the row of each env that has just been reset, and the start in `perf_counter_ns`.
     on_reset: Callable[[int, int], None] | None = None
+    #: If set, it is given what envs raised, by row, and when. It rebuilds them, or raises `EnvsFailed`.
+    on_errors: Callable[[Mapping[int, BaseException], str], None] | None = None
 
 
 class Frame:
@@ -159,10 +161,12 @@ def _spans(count: int, shape: tuple[int, ...]) -> list[slice]:
 
 def for_each_env(function: Callable[[Any], Any], rows: Sequence[int], values: Sequence[Any]) -> list[Any]:
     """Map `function` over the envs' values, blaming each env for which it raises."""
-    results, errors = [], {}
+    results, errors = [], dict[int, BaseException]()
     for row, value in zip(rows, values, strict=True):
         try:
             results.append(function(value))
+        except EnvsFailed as failed:
+            errors.update(failed.errors)
         except Exception as error:
             errors[row] = error
     if errors:
@@ -227,7 +231,8 @@ class Block(Protocol):
     def apply(self, row: int, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Return `function(env, *args)`."""
 
-    def close(self) -> None: ...
+    def close(self, before: Callable[[int], None]) -> None:
+        """Close the envs, calling `before(row)` ahead of each that may take long."""
 
 
 @runtime_checkable

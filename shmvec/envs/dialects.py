@@ -16,6 +16,8 @@ from shmvec.errors import MisfitError
 
 Step = tuple[Any, Any, Any, Any, Any]
 
+MOVE_TO_INFO = "move the others, such as a cost, into the info with a wrapper directly around it"
+
 _SPACES = "observation_space", "action_space"
 _SPECS = "observation_spec", "action_spec"
 _DIMS = "obs_dim", "act_dim"
@@ -63,13 +65,18 @@ def five_values(result: Any) -> Step:
     if count == 5:
         return result  # type: ignore[no-any-return]
     if count != 4:
-        raise MisfitError(
-            "step must return (observation, reward, terminated, truncated, info) or (observation, "
-            f"reward, done, info), but returned {f'{count} values' if count else type(result).__name__}"
-        )
+        raise bad_step(result, " or (observation, reward, done, info)")
     obs, reward, done, info = result
     truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
     return obs, reward, bool(done) and not truncated, truncated, info
+
+
+def bad_step(result: Any, alternative: str = "") -> MisfitError:
+    count = len(result) if isinstance(result, tuple | list) else 0
+    return MisfitError(
+        f"step must return (observation, reward, terminated, truncated, info){alternative}, but returned "
+        f"{f'{count} values' if count else type(result).__name__}{f'; {MOVE_TO_INFO}' if count > 5 else ''}"
+    )
 
 
 def lookup(env: Any, name: str, default: Any = None) -> Any:

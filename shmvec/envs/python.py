@@ -1,8 +1,9 @@
 """The block of ordinary Python envs."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter_ns
 from typing import Any
 
@@ -20,8 +21,8 @@ from shmvec.envs.block import (
     as_reward,
     for_each_env,
 )
-from shmvec.envs.dialects import SeedIgnored, adapt
-from shmvec.errors import MisfitError
+from shmvec.envs.dialects import SeedIgnored, adapt, bad_step
+from shmvec.errors import MisfitError, ShmvecError
 
 Step = tuple[Any, Any, Any, Any, Any]
 
@@ -30,15 +31,33 @@ class _Restart(Step):
     """The step that reports a restart. Its env is freshly reset, so SameStep need not do that again."""
 
 
+class Closed:
+    """Stands in for an env that was closed and could not be rebuilt."""
+
+    def step(self, *_: Any, **__: Any) -> Any:
+        raise ShmvecError("this env was closed after an error, and could not be built again")
+
+    reset = step
+
+    def close(self) -> None:
+        """It has been closed already."""
+
+
 class PythonBlock:
     """Steps its envs one after another. See `Block` for the contract."""
 
-    def __init__(self, factories: Iterable[Callable[[], Any]]) -> None:
+    def __init__(
+        self, factories: Sequence[Callable[[], Any]], before: Callable[[int], None] = lambda row: None
+    ) -> None:
+        """`before(row)` is called ahead of each env's first construction."""
         self.envs: list[Any] = []
         self.specs: list[EnvSpec] = []
+        self.last_seeds: dict[int, int] = {}  #: By row.
+        self._factories = factories
         built: dict[int, Any] = {}
         try:
-            for factory in factories:
+            for row, factory in enumerate(factories):
+                before(row)
                 env = adapt(factory())
                 if id(core := getattr(env, "unwrapped", env)) in built:
                     raise MisfitError("two factories returned one and the same env; make each build its own")
@@ -48,7 +67,8 @@ class PythonBlock:
                 mode = getattr(env, "render_mode", None)
                 self.specs.append(EnvSpec(env.observation_space, env.action_space, metadata, mode))
         except BaseException as error:
-            self._close_each()
+            with contextlib.suppress(EnvsFailed):
+                self.close(lambda row: None)
             raise EnvsFailed({len(self.specs): error}) from None
         # What each env returned last.
         self._observations: list[Any] = [None] * len(self.envs)
@@ -67,7 +87,16 @@ class PythonBlock:
             given = {} if isinstance(option, NoOptions) else {"options": copy.deepcopy(option)}
             return self._reset(row, seed=seed, **given)
 
-        results = for_each_env(lambda args: reset_one(*args), rows, [*zip(rows, seeds, options, strict=True)])
+        def reset_or_rebuild(arguments: tuple[int, Any, Any]) -> Step:
+            while True:
+                try:
+                    return reset_one(*arguments)
+                except Exception as error:
+                    if self._sheet.on_errors is None:
+                        raise
+                    self._sheet.on_errors({arguments[0]: error}, "reset")
+
+        results = for_each_env(reset_or_rebuild, rows, [*zip(rows, seeds, options, strict=True)])
         for row, result in zip(rows, results, strict=True):
             self._observations[row], self._rewards[row], _, _, self._infos[row] = result
         self._store(rows, {}, out)
@@ -82,14 +111,22 @@ class PythonBlock:
             running[0] = row
             try:
                 result = steps[row](action)
-                observations[row], rewards[row], terminated, truncated, infos[row] = result
+                try:
+                    observations[row], rewards[row], terminated, truncated, infos[row] = result
+                except (TypeError, ValueError):
+                    raise bad_step(result) from None
                 if terminated or truncated:
                     endings[row] = bool(terminated), bool(truncated)
                     observations[row], rewards[row], infos[row] = self._end_episode(row, result)
             except Exception as error:
                 errors[row] = error
         if errors:
-            raise EnvsFailed(errors)
+            if self._sheet.on_errors is None:
+                raise EnvsFailed(errors)
+            self._sheet.on_errors(errors, "step")
+            for row in errors:  # Its step is now the report of a restart.
+                endings[row] = False, True
+                observations[row], rewards[row], infos[row] = self._end_episode(row, steps[row](None))
         self._store(rows, endings, out)
 
     def repeat(self, rows: Sequence[int], out: Frame) -> None:
@@ -100,13 +137,22 @@ class PythonBlock:
     def restore(self, seeds: Sequence[int]) -> None:
         for row, seed in enumerate(seeds):
             try:
-                options = copy.deepcopy(self._kept_options.get(row))
-                with warnings.catch_warnings(action="ignore", category=SeedIgnored):  # Nobody asked for it.
-                    obs, *_, info = self._reset(row, seed=seed, options=options)
+                self.restore_one(row, seed)
             except Exception as error:
                 raise EnvsFailed({row: error}) from None
-            self._observations[row] = obs
-            self._steps[row] = self._report_restart(row, obs, {**(info or {}), "restarted": True})
+
+    def restore_one(self, row: int, seed: int) -> None:
+        options = copy.deepcopy(self._kept_options.get(row))
+        with warnings.catch_warnings(action="ignore", category=SeedIgnored):  # Nobody asked for it.
+            obs, *_, info = self._reset(row, seed=seed, options=options)
+        self._observations[row] = obs
+        self._steps[row] = self._report_restart(row, obs, {**(info or {}), "restarted": True})
+
+    def rebuild(self, row: int) -> Any:
+        """Put a new env from its factory in the place of one that has been closed, and return it."""
+        self.envs[row] = Closed()
+        self.envs[row] = adapt(self._factories[row]())
+        return self.envs[row]
 
     def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:
         self._kept_options.update(zip(rows, options, strict=True))
@@ -118,9 +164,12 @@ class PythonBlock:
         """Forget a reset that was due, because the env has been reset from outside the block."""
         self._steps[row] = self.envs[row].step
 
-    def close(self) -> None:
-        if errors := self._close_each():
-            raise EnvsFailed(errors)
+    def close(self, before: Callable[[int], None]) -> None:
+        def close_one(row: int) -> None:
+            before(row)
+            self.envs[row].close()
+
+        for_each_env(close_one, range(len(self.envs)), range(len(self.envs)))
 
     def _store(self, rows: Sequence[int], endings: Endings, out: Frame) -> None:
         sheet, observations, infos = self._sheet, self._observations, self._infos
@@ -146,6 +195,8 @@ class PythonBlock:
         """Reset an env, and return that in the form of a step."""
         self._sheet.running[0] = row
         self.cancel_reset(row)
+        if arguments and (seed := arguments.get("seed")) is not None:
+            self.last_seeds[row] = seed
         start = perf_counter_ns()
         result = self.envs[row].reset(**arguments)
         if self._sheet.on_reset is not None:
@@ -181,15 +232,6 @@ class PythonBlock:
             return _Restart((obs, 0.0, False, True, info))
 
         return report
-
-    def _close_each(self) -> dict[int, BaseException]:
-        errors: dict[int, BaseException] = {}
-        for row, env in enumerate(self.envs):
-            try:
-                env.close()
-            except Exception as error:
-                errors[row] = error
-        return errors
 
 
 def _as_dict(info: Any) -> dict[Any, Any]:

@@ -100,7 +100,7 @@ class MultiAgentVecEnv(EnvOwner):
         return AgentVecEnv(self._games)
 
     def close(self) -> None:
-        """Give the envs 3 s in all to close, then kill what is left. Arrays already returned stay valid."""
+        """Close the envs, each within `close_timeout`, and end the workers. Results stay valid."""
         self._games.close()
 
     def _apply(self, function: Callable[..., Any], args: Any, env_ids: Any, key: Any = None) -> list[Any]:

@@ -83,7 +83,7 @@ class EngineVecEnv(EngineOwner, VecEnv):
         return self.env_method("render")
 
     def close(self) -> None:
-        """Give a pending step and the envs 3 s in all, then kill what is left. Results stay valid."""
+        """Close the envs, each within `close_timeout`, and end the workers. Results stay valid."""
         self._engine.close()
         self._flight = None
 

@@ -14,7 +14,6 @@ from shmvec.engine.engine import Engine
 from shmvec.engine.options import check_integer, check_seconds
 from shmvec.engine.owner import EngineOwner
 from shmvec.engine.results import Result
-from shmvec.engine.supervisor import CLOSE_SECONDS
 from shmvec.envs import access
 from shmvec.envs.spaces import same_space
 from shmvec.errors import ShmvecError
@@ -188,9 +187,9 @@ class ShmVectorEnv(EngineOwner, VectorEnv):
         VectorEnv.close(self, **kwargs)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """A pending call and the envs' own `close` get `timeout` seconds in all, by default 3.
-        With `terminate` the workers are killed at once."""
-        seconds = CLOSE_SECONDS if timeout is None else check_seconds("timeout", timeout, zero=True)
+        """A pending call and the envs' own `close` get `timeout` seconds in all; by default each env
+        gets `close_timeout`. With `terminate` the workers are killed at once."""
+        seconds = None if timeout is None else check_seconds("timeout", timeout, zero=True)
         if self._state is not _IDLE:
             warnings.warn(
                 f"closing while a {self._state.value} is pending; its result is dropped", stacklevel=4

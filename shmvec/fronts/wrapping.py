@@ -42,7 +42,13 @@ def wrap_session(session: Session, wrap: Wrap) -> None:
     """The worker keeps its own block, so the next session finds the envs bare."""
     if not isinstance(session.block, PythonBlock):
         raise UsageError("a server's compiled envs cannot be wrapped; attach as ShmVectorEnv or Pool")
-    session.block = PythonBlock(functools.partial(wrap, env) for env in session.block.envs)
+    bare = session.block
+    unwrapped = dict(enumerate(bare.envs))
+
+    def build(row: int) -> Any:
+        return wrap(unwrapped.pop(row) if row in unwrapped else bare.rebuild(row))
+
+    session.block = PythonBlock([functools.partial(build, row) for row in range(len(bare.envs))])
     session.block.attach(session.sheet)
 
 

@@ -1,5 +1,6 @@
 """The control channel: tagged messages, with descriptors, between two processes."""
 
+import contextlib
 import errno
 import math
 import os
@@ -17,8 +18,11 @@ from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor, keep_from_forks
 from shmvec.ipc.holder import later
 
-_HEADER = struct.Struct("=qB?")  # The tag, the number of descriptors, and whether the last holds the payload.
+_HEADER = struct.Struct("=qBB")  # The tag, the number of descriptors, and these flags:
+_LARGE = 1  # The last descriptor holds the payload.
+_BUNDLED = 2  # The last of the others is the payload's bundle.
 _INLINE_BYTES = 32 << 10
+_MOST_DESCRIPTORS = 250  # In one packet. The kernel takes 253.
 
 
 class ChannelClosed(Exception):
@@ -29,6 +33,13 @@ class Message(NamedTuple):
     tag: int
     payload: Any
     descriptors: Sequence[Descriptor] = ()
+
+
+class Bundled(bytes):
+    """A payload that refers to open files. They go along wherever it is sent."""
+
+    bundle: Descriptor  #: From `bundle`.
+    owners: Sequence[Any] = ()  #: Objects that must live for as long as the payload may be loaded.
 
 
 def wait_readable(sources: Iterable[Any], timeout: float | None) -> list[int]:
@@ -69,10 +80,13 @@ class Channel:
     def send(self, message: Message, *, block: bool = True) -> bool:
         """Send a message whose payload is bytes. Returns False if that would block and may not."""
         tag, payload, descriptors = message
-        large = len(payload) > _INLINE_BYTES
+        large, bundled = len(payload) > _INLINE_BYTES, type(payload) is Bundled
+        if bundled:
+            descriptors = [*descriptors, payload.bundle]
         if large:
             descriptors = [*descriptors, _spill(payload)]
-        packet = [_HEADER.pack(tag, len(descriptors), large), b"" if large else payload]
+        flags = large * _LARGE | bundled * _BUNDLED
+        packet = [_HEADER.pack(tag, len(descriptors), flags), b"" if large else payload]
         fds = array("i", [descriptor.fileno() for descriptor in descriptors])
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
         try:
@@ -95,9 +109,12 @@ class Channel:
             return self.peek(block=block)
         if not packet:
             raise ChannelClosed
-        tag, count, large = _HEADER.unpack_from(packet)
+        tag, count, kind = _HEADER.unpack_from(packet)
         descriptors = self._peek_descriptors(count) if count else []
-        payload = _unspill(descriptors.pop()) if large else packet[_HEADER.size :]
+        payload = _unspill(descriptors.pop()) if kind & _LARGE else packet[_HEADER.size :]
+        if kind & _BUNDLED:
+            payload = Bundled(payload)
+            payload.bundle = descriptors.pop()
         self.traffic += _HEADER.size + len(payload)
         return Message(tag, payload, descriptors)
 
@@ -125,6 +142,25 @@ class Channel:
         assert message is not None
         self.advance()
         return message
+
+
+def bundle(files: Sequence[Any]) -> Descriptor:
+    """One descriptor that keeps any number of files open: a socket with a message that holds them."""
+    if len(files) > _MOST_DESCRIPTORS:
+        files = [*files[:_MOST_DESCRIPTORS], bundle(files[_MOST_DESCRIPTORS:])]
+    channel, far = Channel.pair()
+    with contextlib.closing(channel):
+        channel.send(Message(0, b"", files))
+    return far
+
+
+def unbundle(bundled: Descriptor) -> list[Descriptor]:
+    """New descriptors for the files in a bundle, which stays as it is."""
+    with contextlib.closing(Channel.adopt(Descriptor.open(os.dup, bundled.fileno()))) as channel:
+        message = channel.peek()
+    assert message is not None
+    files = list(message.descriptors)
+    return files[:-1] + unbundle(files[-1]) if len(files) > _MOST_DESCRIPTORS else files
 
 
 def _spill(payload: bytes) -> Descriptor:

@@ -35,6 +35,16 @@ def _close_private() -> None:
 os.register_at_fork(after_in_child=_close_private)
 
 
+def keep_standard_streams() -> None:
+    """Open /dev/null as any standard stream that is closed. Otherwise shared memory or a socket would get
+    its number, and whatever the program prints would be written there."""
+    for fd in range(3):
+        try:
+            os.get_inheritable(fd)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+
+
 class Descriptor(Holder[int]):
     """Owns a file descriptor, which it closes once: on request, when collected, or in a forked child."""
 
@@ -55,6 +65,7 @@ class Descriptor(Holder[int]):
     @classmethod
     def collect(cls, fds: Iterator[int], most: int) -> list["Descriptor"]:
         """The descriptors that a built-in iterator opens."""
+        keep_standard_streams()
         descriptors = [cls() for _ in range(most)]
         fill(descriptors, fds)
         return [descriptor for descriptor in descriptors if descriptor.held]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -24,6 +24,10 @@ class Holder(Generic[T]):
     def __init__(self, release: Callable[[T], Any]) -> None:
         self.held: list[T] = []
         self.close = partial(next, map(release, map(list.pop, filter(None, [self.held]))), None)
+
+    def __reduce__(self) -> NoReturn:
+        """A copy would release the resource when it is collected."""
+        raise TypeError(f"cannot copy or pickle a {type(self).__name__}, which belongs to a running pool")
 
 
 def later(function: Callable[..., T], *args: Any) -> Iterator[T]:

@@ -17,18 +17,15 @@ from collections.abc import Mapping, Sequence
 PASSED_FD = 3
 
 
-class Interpreter:
-    """It leads a process group of its own. Its names are those of `multiprocessing.Process`."""
+class OwnChild:
+    """A child of this process. Its names are those of `multiprocessing.Process`."""
 
-    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str], fd: int) -> None:
+    pid: int
+
+    def __init__(self) -> None:
         self._unreaped: list[int] = []
-        self._finalizer = weakref.finalize(self, _reap, self._unreaped, os.getpid())
+        self._finalizer = weakref.finalize(self, reap, self._unreaped, os.getpid())
         self._finalizer.atexit = False  # Its pool closes it then.
-        actions = [(os.POSIX_SPAWN_DUP2, fd, PASSED_FD), (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-        command = [sys.executable, *arguments]
-        spawn = functools.partial(os.posix_spawn, command[0], command, file_actions=actions, setpgroup=0)
-        self._unreaped.extend(map(spawn, [environ]))  # All in C, so no handler runs before the id is stored.
-        self.pid = self._unreaped[0]
 
     @property
     def exitcode(self) -> int | None:
@@ -43,11 +40,23 @@ class Interpreter:
         return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
 
     def close(self) -> None:
-        _reap(self._unreaped, os.getpid())
+        reap(self._unreaped, os.getpid())
         self._finalizer.detach()
 
 
-def _reap(unreaped: list[int], parent: int) -> None:
+class Interpreter(OwnChild):
+    """It leads a process group of its own."""
+
+    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str], fd: int) -> None:
+        super().__init__()
+        actions = [(os.POSIX_SPAWN_DUP2, fd, PASSED_FD), (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        command = [sys.executable, *arguments]
+        spawn = functools.partial(os.posix_spawn, command[0], command, file_actions=actions, setpgroup=0)
+        self._unreaped.extend(map(spawn, [environ]))  # All in C, so no handler runs before the id is stored.
+        self.pid = self._unreaped[0]
+
+
+def reap(unreaped: list[int], parent: int) -> None:
     """One that still runs has been abandoned halfway through its start, and is killed."""
     if unreaped and parent == os.getpid():
         with contextlib.suppress(ChildProcessError):

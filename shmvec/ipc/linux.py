@@ -3,28 +3,31 @@
 import _socket
 import contextlib
 import ctypes
+import fcntl
 import math
+import mmap
 import os
 import signal
 import socket
 import struct
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from shmvec.errors import ShmvecError
-
-if sys.platform == "win32":
-    raise ShmvecError("shmvec needs POSIX shared memory and semaphores; on Windows, run it under WSL 2")
-
-import fcntl
-
-from shmvec.ipc.descriptors import Descriptor
+from shmvec.ipc.descriptors import Descriptor, keep_standard_streams
 
 # Which calls `os` offers depends on the C library that Python was built against, and conda builds against
 # an old one. So those that are newer than glibc 2.17 are taken from the C library that is running.
 _LIBC = ctypes.PyDLL(None, use_errno=True)
-_MFD_CLOEXEC = 1
+_WAITING_LIBC = ctypes.CDLL(None)  # Its calls release the GIL.
+_LIBC.mmap.restype = _LIBC.sem_open.restype = ctypes.c_void_p
+_LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_LIBC.sem_close.argtypes = [ctypes.c_void_p]
+_LIBC.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+_MFD_CLOEXEC, _MAP_FIXED = 1, 0x10
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_TIMESPEC = struct.Struct("ll")
 
 SHM_DIR = "/dev/shm"
 #: Asks a worker for its stack. A real-time signal, which envs are unlikely to use themselves.
@@ -50,8 +53,34 @@ def reserve(fd: int, size: int) -> None:
     os.posix_fallocate(fd, 0, size)
 
 
+def map_at(address: int, size: int, fd: int, offset: int, private: bool) -> None:
+    """Replace the mapping at `address` with one of a file."""
+    flags = _MAP_FIXED | (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
+    if _LIBC.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset) != address:
+        raise last_error()
+
+
+open_semaphore: Callable[[bytes, int], int] = _LIBC.sem_open
+close_semaphore: Callable[[int], int] = _LIBC.sem_close
+
+if hasattr(_WAITING_LIBC, "sem_clockwait"):
+
+    def wait_for_semaphore(address: ctypes.c_void_p, seconds: float) -> bool:
+        """Take a token, unless the time runs out or a signal comes. The wall clock plays no part."""
+        deadline = _TIMESPEC.pack(*divmod(time.monotonic_ns() + int(seconds * 1e9), 10**9))
+        return not _WAITING_LIBC.sem_clockwait(address, time.CLOCK_MONOTONIC, deadline)
+
+else:
+
+    def wait_for_semaphore(address: ctypes.c_void_p, seconds: float) -> bool:
+        """Before glibc 2.30 a deadline can only be a time on the wall clock."""
+        deadline = _TIMESPEC.pack(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
+        return not _WAITING_LIBC.sem_timedwait(address, deadline)
+
+
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     """Connected sockets that keep message boundaries."""
+    keep_standard_streams()
     near, far = _socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     return as_socket(near), as_socket(far)
 
@@ -67,6 +96,7 @@ def as_socket(owner: Descriptor | _socket.socket) -> socket.socket:
 
 def packet_socket() -> socket.socket:
     """A Unix socket that keeps message boundaries, to listen or connect with."""
+    keep_standard_streams()
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
@@ -108,6 +138,32 @@ def die_with_writer(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def adopting_orphans(function: Callable[[], None]) -> None:
+    """While `function` runs, a descendant whose parent exits becomes a child of this process."""
+    before = ctypes.c_int()
+    if _LIBC.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.addressof(before), 0, 0, 0):
+        raise last_error()
+    try:
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        function()
+    finally:
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, before.value, 0, 0, 0)
+
+
+def thread_count() -> int:
+    """The threads of this process, those that native libraries started included."""
+    return len(os.listdir("/proc/self/task"))
+
+
+def open_files() -> dict[int, str]:
+    """What each open descriptor of this process refers to."""
+    found = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # That of the listing itself.
+            found[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    return found
 
 
 def save_action(number: int) -> Callable[[], object]:
@@ -155,12 +211,23 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The most bytes that could be allocated now, capped by the cgroups' memory limit."""
+    """The most bytes that could be allocated now, capped by what the cgroups' memory limits leave."""
     lines = (root / "proc/meminfo").read_text().splitlines()
     limits = [1024 * int(line.split()[1]) for line in lines if line.startswith("MemAvailable:")]
     for group in _cgroups(root, "memory"):
-        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+        for limit in _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes"):
+            limits.append(max(limit - _memory_in_use(group), 0))
     return min(limits, default=sys.maxsize)
+
+
+def _memory_in_use(group: Path) -> int:
+    """Cached files do not count, since the kernel gives those up when memory is short."""
+    used = sum(_numbers(group / "memory.current") + _numbers(group / "memory.usage_in_bytes"))
+    with contextlib.suppress(OSError):
+        counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        for name in "active_file", "inactive_file":
+            used -= int(counts.get(f"total_{name}", counts.get(name, 0)))
+    return max(used, 0)
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:

@@ -2,15 +2,16 @@
 
 import contextlib
 import faulthandler
-import json
 import math
 import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,22 +19,50 @@ import psutil
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
 from shmvec.ipc.descriptors import Descriptor
-from shmvec.ipc.interpreter import PASSED_FD, Interpreter
+from shmvec.ipc.interpreter import PASSED_FD, Interpreter, OwnChild
 from shmvec.ipc.started import Started
+from shmvec.ipc.stopwatch import Stopwatch
 
 #: What a child runs: it gets its end of the channel, and `inherited`.
 Main = Callable[[Channel, Any], None]
+#: Starts a process that runs `enter` with this main, channel end and addition to the environment.
+Starter = Callable[[Main, socket.socket, Mapping[str, str]], OwnChild]
 
-_BOOT = """\
-import contextlib, importlib, json, os, socket, sys
-sys.path[:], module, name, fd = json.loads(sys.argv.pop())
-for other in map(int, os.listdir("/dev/fd")):
+#: A child that has been stopped for this long, while this process ran, will not be continued.
+STOPPED_SECONDS = 5.0
+_LOOK_SECONDS = 0.25
+
+_BOOT = f"""\
+import sys
+_, module, name, *sys.path[:] = sys.argv
+del sys.argv[1:]
+import contextlib, importlib, os, socket
+for other in map(int, os.listdir("/proc/self/fd")):
     with contextlib.suppress(OSError):
-        if other > fd and os.get_inheritable(other):
+        if other > {PASSED_FD} and os.get_inheritable(other):
             os.close(other)
-from shmvec.ipc.process import _enter
-_enter(getattr(importlib.import_module(module), name), socket.socket(fileno=fd), None, None)
+from shmvec.ipc.process import enter
+enter(getattr(importlib.import_module(module), name), socket.socket(fileno={PASSED_FD}), None, None)
 """
+
+
+class CleanStart:
+    """A `Starter` of interpreters that have this one's flags, path and environment as they are now."""
+
+    def __init__(self) -> None:
+        self._flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        for name, value in sys._xoptions.items():  # The standard library passes on only some.
+            self._flags += ["-X", name if value is True else f"{name}={value}"]
+        if getattr(sys.__stdout__ or sys.__stderr__, "write_through", False):
+            self._flags.append("-u")
+        # The last entry serves a script that found shmvec through an import hook of its own.
+        self._path = list(dict.fromkeys([*map(str, sys.path), str(Path(__file__).parents[2])]))
+        # A child that saw MPI's variables would take itself for one of the ranks.
+        self._environ = {name: x for name, x in os.environ.items() if not name.startswith(("OMPI_", "PMI_"))}
+
+    def __call__(self, main: Main, end: socket.socket, environ: Mapping[str, str]) -> Interpreter:
+        arguments = [*self._flags, "-c", _BOOT, main.__module__, main.__name__, *self._path]
+        return Interpreter(arguments, self._environ | dict(environ), end.fileno())
 
 
 class Child:
@@ -44,23 +73,30 @@ class Child:
     """
 
     def __init__(
-        self, main: Main, environ: Mapping[str, str], start_method: str | None = None, inherited: Any = None
+        self,
+        main: Main,
+        environ: Mapping[str, str],
+        start_method: str | Starter | None = None,
+        inherited: Any = None,
     ) -> None:
-        """Start `main` in a clean interpreter that never runs `__main__`, or by a start method of
-        `multiprocessing`, which alone can hand over `inherited`."""
+        """Start `main` in a clean interpreter that never runs `__main__`, by another `Starter`, or by a
+        start method of `multiprocessing`, which alone can hand over `inherited`."""
         self._exitcode: int | None = None
         self._descendants: list[psutil.Process] = []
+        self._stopped: Stopwatch | None = None
+        self._next_look = time.monotonic() + _LOOK_SECONDS
         self._black_box = linux.anonymous_file()
         lifeline, self._lifeline = Descriptor.pipe()
         near, far = linux.socket_pair()
         self.channel = Channel(near)
         with far, contextlib.closing(lifeline):
             self.channel.send(Message(0, b"", [lifeline, self._black_box]))
-            self._process: Interpreter | Started
-            if start_method is None:
-                self._process = _start_interpreter(main, far, environ)
+            self._process: OwnChild | Started
+            if isinstance(start_method, str):
+                arguments = main, far, dict(environ), inherited
+                self._process = Started(start_method, enter, arguments, environ)
             else:
-                self._process = Started(start_method, _enter, (main, far, dict(environ), inherited))
+                self._process = (start_method or CleanStart())(main, far, environ)
         self.pid: int = self._process.pid
 
     @property
@@ -74,9 +110,18 @@ class Child:
     def is_alive(self) -> bool:
         return self.exitcode is None
 
+    def stays_stopped(self) -> bool:
+        """Whether a signal, not a debugger, has kept it stopped for `STOPPED_SECONDS`. Ask often."""
+        if self._stopped is not None or time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            with contextlib.suppress(psutil.Error, OSError):
+                stopped = psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+                self._stopped = (self._stopped or Stopwatch()) if stopped else None
+        return self._stopped is not None and self._stopped.elapsed() > STOPPED_SECONDS
+
     def join(self, timeout: float | None = None) -> None:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while self.is_alive() and time.monotonic() < deadline:
+        waited = Stopwatch()
+        while self.is_alive() and waited.elapsed() < (math.inf if timeout is None else timeout):
             time.sleep(0.002)
 
     def terminate(self) -> None:
@@ -131,18 +176,14 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)
 
 
-def _start_interpreter(main: Main, end: socket.socket, environ: Mapping[str, str]) -> Interpreter:
-    boot = json.dumps([[str(entry) for entry in sys.path], main.__module__, main.__name__, PASSED_FD])
-    # A child that saw MPI's variables would take itself for one of the ranks.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OMPI_", "PMI_"))}
-    arguments = ["-P", *["-O"] * sys.flags.optimize, "-c", _BOOT, boot]
-    return Interpreter(arguments, inherited | dict(environ), end.fileno())
-
-
-def _enter(main: Main, end: socket.socket, environ: dict[str, str] | None, inherited: Any) -> None:
-    """The child's first steps. `environ` is given when multiprocessing started it."""
+def enter(main: Main, end: socket.socket, environ: Mapping[str, str] | None, inherited: Any) -> None:
+    """The child's first steps. `environ` is given unless it is an interpreter that `CleanStart` started."""
     # A handler, because the env's own children would inherit SIG_IGN.
     signal.signal(signal.SIGINT, lambda *_: None)
+    # Its group is in the terminal's background. With these ignored it can still write there and set modes,
+    # and a read fails where it would have stopped the process.
+    for number in signal.SIGTTOU, signal.SIGTTIN:
+        signal.signal(number, signal.SIG_IGN)
     if environ is not None:
         os.setpgid(0, 0)
         os.environ.update(environ)

@@ -1,7 +1,6 @@
 """Shared memory that has no name, so nothing can outlive its users or be opened by others."""
 
 import contextlib
-import mmap
 import os
 import secrets
 import time
@@ -14,6 +13,7 @@ from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.holder import later
+from shmvec.ipc.mapping import Mapping
 
 _SURELY_FITS = 1 << 20
 _STALE_SECONDS = 600
@@ -34,15 +34,11 @@ def sweep_names() -> None:
 
 
 class Segment:
-    """A mapping, and the descriptor by which it is passed to another process.
-
-    Nothing ever closes `memory`: closing succeeds under live arrays and leaves them dangling.
-    The arrays own the mapping, and it goes with the last of them.
-    """
+    """A mapping, and the descriptor by which it is passed to another process."""
 
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor = descriptor
-        self.memory = mmap.mmap(descriptor.fileno(), 0)
+        self.memory = Mapping(descriptor)
 
     @classmethod
     def create(cls, size: int, purpose: str) -> "Segment":

@@ -1,9 +1,8 @@
 """The second part of every wait: a POSIX semaphore."""
 
-import _signal
 import contextlib
+import ctypes
 import errno
-import signal
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,9 +12,6 @@ from posix_ipc import BusyError as BusyError
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.holder import Holder, fill, later
-
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-_DEFERRED = tuple(int(number) for number in signal.valid_signals() - _FAULTS)
 
 
 def unlink_semaphore(name: str) -> None:
@@ -50,29 +46,27 @@ class Semaphore(Holder[posix_ipc.Semaphore]):
                 raise OSError(errno.EMFILE, str(error)) from error
             raise ShmvecError(
                 f"cannot open a semaphore ({error}): {linux.SHM_DIR} must be writable, shared by all "
-                "processes of the pool, and have 8 KiB free for each worker"
+                "processes of the pool, and have 8 KiB free for each worker. Mount a tmpfs there (in Docker, "
+                f"--tmpfs {linux.SHM_DIR}), or pass num_workers=0"
             ) from error
         self.post = self.held[0].release
         self.acquire = self.held[0].acquire  #: For the hot path: `acquire(0)` raises BusyError.
+        # posix_ipc waits by the wall clock, and discards what a signal handler raises meanwhile. So waits go
+        # to the C library, which gives the same address to all who open one name.
+        again = Holder(linux.close_semaphore)
+        fill([again], later(linux.open_semaphore, name.encode(), 0))
+        if not again.held[0]:
+            again.held.clear()
+            raise linux.last_error()
+        self._address = ctypes.c_void_p(again.held[0])
+        again.close()
 
     def take(self, timeout: float = 0) -> bool:
         """Take a token, waiting up to `timeout` seconds. A signal ends the wait early."""
+        if timeout and self.held:  # Once it is closed, the address is no longer mapped.
+            return linux.wait_for_semaphore(self._address, timeout)
         try:
-            self.acquire(timeout)
-        except (BusyError, posix_ipc.SignalError):
+            self.acquire(0)
+        except BusyError:
             return False
         return True
-
-    def take_interruptibly(self, timeout: float) -> bool:
-        """As `take`, but an exception from a signal handler gets through, once the wait is over.
-
-        posix_ipc discards what a handler raises during its wait, so signals are held back for
-        that long. The `signal` module's wrapper will not do: it is Python code, so a handler
-        could raise in it before the mask is restored.
-        """
-        mask = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        try:
-            _signal.pthread_sigmask(signal.SIG_BLOCK, _DEFERRED)
-            return self.take(timeout)
-        finally:
-            _signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -9,18 +9,23 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shmvec.ipc import linux
+
+HASH_SEED = "PYTHONHASHSEED"
 
 
 class Started:
     """Its names are those of `multiprocessing.Process`."""
 
-    def __init__(self, start_method: str, target: Callable[..., None], args: Sequence[Any]) -> None:
+    def __init__(
+        self, start_method: str, target: Callable[..., None], args: Sequence[Any], environ: Mapping[str, str]
+    ) -> None:
+        """Of `environ`, only the hash seed is applied here: a new interpreter reads that as it starts."""
         context: Any = multiprocessing.get_context(start_method)
-        with _ctrl_c_deferred():
+        with _ctrl_c_deferred(), _hash_seed(environ.get(HASH_SEED)):
             process = context.Process(target=target, args=args, daemon=True, name="shmvec")
             process.start()
             self._process, self.pid = process, int(process.pid)
@@ -46,6 +51,17 @@ def _reap(process: Any, parent: int) -> None:
         process.join(1)
         if not process.is_alive():
             process.close()
+
+
+@contextlib.contextmanager
+def _hash_seed(seed: str | None) -> Iterator[None]:
+    before = os.environ.get(HASH_SEED)
+    try:
+        if seed is not None:
+            os.putenv(HASH_SEED, seed)
+        yield
+    finally:
+        os.unsetenv(HASH_SEED) if before is None else os.putenv(HASH_SEED, before)
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class CompiledBlock:
             self._singles[row] = SingleEnv(self._envs, row)
         return function(self._singles[row], *args)
 
-    def close(self) -> None:
+    def close(self, before: Callable[[int], None]) -> None:
         self._envs.running = np.zeros(1, np.int64)  # Lets go of the link's shared memory.
 
     def _array(self, rows: Sequence[int]) -> Array:

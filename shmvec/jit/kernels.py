@@ -16,6 +16,7 @@ from shmvec.errors import ShmvecError
 from shmvec.jit import loops
 from shmvec.jit.cached import cached_kernel
 from shmvec.jit.fingerprint import fingerprint
+from shmvec.jit.streams import put_methods_before_fields
 
 #: The arguments of a user's functions.
 ARGUMENTS = {
@@ -39,6 +40,7 @@ def compile_loop(role: str, function: FunctionType, columns: Sequence[np.dtype[A
     name = f"{role}_{digest or secrets.token_hex(12)}"
     if name in _compiled:
         return _compiled[name]
+    put_methods_before_fields()
     inner = numba.njit(_copy(function, f"{name}_inner", function.__globals__), **_OPTIONS)
     # numba names cache files and symbols after the function, so each copy gets its own.
     loop = _copy(getattr(loops, role), name, vars(loops) | {"function": inner})

@@ -11,6 +11,8 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core.registry import cpu_target
+from numba.core.typing.arraydecl import RecordAttribute
 from numba.extending import overload_method
 
 from shmvec.layout.tree import Array
@@ -30,6 +32,15 @@ def seed_stream(streams: Array, row: int, seed: int) -> None:
     """The seed is hashed, so that it may have any size, and neighbours start far apart."""
     digest = hashlib.blake2b(b"%x" % seed, digest_size=STREAM.itemsize).digest()
     streams["splitmix"][row] = int.from_bytes(digest)
+
+
+def put_methods_before_fields() -> None:
+    """Call this before compiling. numba looks up a record's attribute in the order in which the ways were
+    registered, and its look-up of fields raises on any other name. That comes first if anything was compiled
+    before this module was imported."""
+    typing: Any = cpu_target.typing_context
+    typing.refresh()
+    typing._attributes[numba.types.Record].sort(key=lambda template: isinstance(template, RecordAttribute))
 
 
 def _method(name: str) -> Callable[[Any], Any]:

@@ -1,14 +1,14 @@
 """The ring: slots that each hold one step of every env, and the leases that make them safe to hand out."""
 
-import functools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shmvec.ipc.descriptors import Descriptor
+from shmvec.ipc.mapping import Mapping
 from shmvec.layout.arena import Arena
 from shmvec.layout.tree import Array, Tree
 
@@ -43,31 +43,39 @@ class Ring:
         arena = self.arena
         return Slot(obs, arena["rewards"][index], arena["terminated"][index], arena["truncated"][index])
 
-    def lender(self, name: Any, slots: int | slice) -> Callable[[], Array]:
-        """A function that makes arrays equal to `arena[name][slots]`, fit for a `Lease`.
+
+class Lease(Mapping):
+    """A mapping of a ring, from which arrays are lent. It knows whether the caller can still reach any.
+
+    If some are held when the caller forks, the mapping becomes private and the lease *retired*: what it
+    lent is never written again. Parent and child then each keep their own writes, as with any other array.
+    """
+
+    def __new__(cls, ring: Ring) -> Self:
+        return super().__new__(cls, ring.arena.descriptor)
+
+    def __init__(self, ring: Ring) -> None:
+        self.retired = False
+        self._file = ring.arena.descriptor
+        self._lent: list[weakref.ref[Array]] = []
+        _leases.add(weakref.ref(self, _leases.discard))
+
+    def lender(self, ring: Ring, name: Any, slots: int | slice) -> Callable[[], Array]:
+        """A function that lends arrays equal to `ring.arena[name][slots]`.
 
         They stand directly on the mapping. numpy points a view's `.base` at the first array that
         is not itself a view, so only such an array is kept alive by everything derived from it.
         """
-        whole = self.arena[name]
-        first = slots if isinstance(slots, int) else slots.indices(self.depth)[0]
-        offset = self.arena.offsets[name] + first * whole.strides[0]
-        shape, dtype, memory = whole[slots].shape, whole.dtype, self.arena.memory
-        make: Any = np.ndarray
-        return functools.partial(make, shape, dtype, memory, offset)
+        whole, lent = ring.arena[name], self._lent
+        first = slots if isinstance(slots, int) else slots.indices(ring.depth)[0]
+        form = whole[slots].shape, whole.dtype, self, ring.arena.offsets[name] + first * whole.strides[0]
 
+        def lend() -> Array:
+            array: Array = np.ndarray(*form)
+            lent.append(weakref.ref(array))
+            return array
 
-class Lease:
-    """Knows whether the caller can still reach any array that was lent under it."""
-
-    def __init__(self) -> None:
-        self._lent: list[weakref.ref[Array]] = []
-        self.retired = False  #: It was held at a fork. The child may read it at any time from then on.
-        _leases.add(self)
-
-    def lend(self, array: Array) -> Array:
-        self._lent.append(weakref.ref(array))
-        return array
+        return lend
 
     def is_free(self) -> bool:
         for reference in self._lent:
@@ -76,13 +84,19 @@ class Lease:
         self._lent.clear()
         return not self.retired
 
+    def retire_if_held(self) -> None:
+        if not self.retired and any(reference() is not None for reference in self._lent):
+            self.retired = True
+            self.remap(self._file, private=True)
 
-_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+
+_leases: set[weakref.ref[Lease]] = set()  # A WeakSet's callback is Python code, and can drop a Ctrl-C.
 
 
 def _retire_held() -> None:
-    for lease in list(_leases):
-        lease.retired = lease.retired or any(reference() is not None for reference in lease._lent)
+    for reference in list(_leases):
+        if (lease := reference()) is not None:
+            lease.retire_if_held()
 
 
 os.register_at_fork(before=_retire_held)

@@ -18,6 +18,8 @@ _HOMES = {
     "restore": "shmvec.engine.session:Session.restore",
     "keep_options": "shmvec.engine.session:Session.keep_options",
     "apply": "shmvec.engine.session:Session.apply",
+    "enable_rebuilds": "shmvec.engine.rebuilds:enable",
+    "apply_and_keep": "shmvec.engine.rebuilds:apply_and_keep",
     "get": "shmvec.envs.access:get",
     "has": "shmvec.envs.access:has",
     "is_wrapped": "shmvec.envs.access:is_wrapped",

@@ -15,7 +15,7 @@ from shmvec.server.remote import RemoteSupervisor, ServerBusy
 Front = TypeVar("Front")
 
 _LIMITS = ("step_timeout", "max_restarts")
-_OF_WORKERS = {field.name for field in dataclasses.fields(Options)} - {*_LIMITS} | {
+_OF_WORKERS = {field.name for field in dataclasses.fields(Options)} - {*_LIMITS, "restart"} | {
     "context",
     "max_concurrency",
 }
@@ -31,9 +31,9 @@ def connect(
 def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None = 0, **kwargs: Any) -> Any:
     """Attach to the envs of `shmvec serve --name NAME`, as a Gymnasium vector env or as `front`.
 
-    `args` and `kwargs` are those that `front` takes after its `env_fns`. Of the options, `step_timeout`
-    and `max_restarts` can be set here, and default to the server's. A server that is absent or has
-    another trainer is waited for for `wait` seconds; one that is loading its envs, until it has.
+    `args` and `kwargs` are those that `front` takes after its `env_fns`. Of the options, `restart`,
+    `step_timeout` and `max_restarts` can be set here; the last two default to the server's. A server that is
+    absent or has another trainer is waited for for `wait` seconds; one that is loading, until it has.
 
     Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset.
     """

@@ -1,7 +1,9 @@
 """A server's workers, which outlast its trainers: lending them, getting them back, counting their work."""
 
+import dataclasses
 import functools
 import logging
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -37,7 +39,11 @@ class Fleet:
         factories = [
             fn if isinstance(fn, BlockFactory) else functools.partial(build_served, fn) for fn in env_fns
         ]
-        self.supervisor = Supervisor(factories, options, session_codec="shmvec.server.portable:ServerCodec")
+        self.supervisor = Supervisor(
+            factories,
+            dataclasses.replace(options, max_restarts=sys.maxsize),  # Each trainer has a budget of its own.
+            session_codec="shmvec.server.portable:ServerCodec",
+        )
         self.specs = _share_spaces(self.supervisor.specs)
         self.kind: str = self.specs[0].metadata.get(KIND, SINGLE_AGENT)
         for spec in self.specs:
@@ -96,7 +102,7 @@ class Fleet:
     def repair(self) -> None:
         """Replace the workers that are dead or broken. Raises `StartFailed`."""
         dead = {
-            w: f"it ended with exit code {self._handle(w).child.exitcode}" for w in self.supervisor.dead()
+            w: f"it ended with exit code {self._handle(w).autopsy(False)[0]}" for w in self.supervisor.dead()
         }
         if due := dead | self._broken:
             self.replace(due)

@@ -12,13 +12,12 @@ from typing import Any
 from shmvec.engine import faults
 from shmvec.engine.handles import Wiring
 from shmvec.engine.options import check_seconds
-from shmvec.engine.supervisor import CLOSE_SECONDS
 from shmvec.envs.block import EnvSpec
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
-from shmvec.ipc.codec import Codec
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
+from shmvec.pickling.codec import Codec
 from shmvec.server import folder, handshake
 from shmvec.server.handshake import Answer, Greeting, Version
 from shmvec.server.portable import TrainerCodec
@@ -103,7 +102,8 @@ class RemoteSupervisor:
         self.restarts = [0] * len(self.splits)
         self.step_timeout = check_seconds("step_timeout", served["step_timeout"])
         self.codec = TrainerCodec(served["calls"], handshake.advice(answer.version, Version.own()))
-        self._max_restarts = int(served["max_restarts"])
+        self.start_timeout = check_seconds("start_timeout", served.get("start_timeout"))
+        self.max_restarts = int(served["max_restarts"])
         self._pids: list[int | None] = served["pids"]
 
     def pids(self) -> list[int | None]:
@@ -112,6 +112,9 @@ class RemoteSupervisor:
     def attach(self, worker: int) -> Wiring:
         semaphores, (channel, control) = self._ask("attach", worker)
         return Wiring(Channel.adopt(channel), control, semaphores)
+
+    def listen(self, worker: int) -> None:
+        """Its workers' log records go to the server."""
 
     def dead(self) -> list[int]:
         while self._hear():
@@ -122,14 +125,14 @@ class RemoteSupervisor:
         exitcode, stack = self._ask("autopsy", worker, hung)[0]
         return exitcode, stack
 
-    def restart(self, worker: int, generation: int, reason: str) -> bool:
-        pid = self._ask("restart", worker, generation, reason, self._max_restarts)[0]
+    def restart(self, worker: int, generation: int, reason: str, rebuilds: int) -> bool:
+        pid = self._ask("restart", worker, generation, reason, self.max_restarts - rebuilds)[0]
         if pid is not None:
             self._pids[worker], self.restarts[worker] = pid, generation
             log.warning("the server %r has restarted worker %d: %s", self._name, worker, reason)
         return pid is not None
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self._channel.close()
 
     def _ask(self, request: str, *arguments: Any) -> tuple[Any, Sequence[Descriptor]]:

@@ -65,6 +65,7 @@ class Visit:
             "kind": self._fleet.kind,
             "pids": self._fleet.supervisor.pids(),
             "step_timeout": self._options.step_timeout,
+            "start_timeout": self._options.start_timeout,
             "max_restarts": self._options.max_restarts,
             "calls": calls.offered(),
             "shm": shm_identity(),

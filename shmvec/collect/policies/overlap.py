@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from shmvec.collect.policies.tensors import reduce_module
-from shmvec.ipc.codec import RequestPickler
 from shmvec.layout.arena import CACHE_LINE
 from shmvec.layout.tree import Array
+from shmvec.pickling.codec import RequestPickler
 
 
 def keeping_views(arrays: Sequence[Array]) -> list[Any]:
@@ -32,10 +32,10 @@ def keeping_views(arrays: Sequence[Array]) -> list[Any]:
 def dumps_keeping_views(value: Any) -> bytes:
     """As `ParentCodec.dumps`, but arrays that share memory still do once loaded, and any module pickles."""
     finder = _ViewPickler({})
-    finder.dump_request(value)
+    finder.dump(value)
     pairs = zip(finder.arrays, keeping_views(finder.arrays), strict=True)
     if views := {id(array): view for array, view in pairs if view is not array}:
-        (pickler := _ViewPickler(views)).dump_request(value)
+        (pickler := _ViewPickler(views)).dump(value)
         return pickler.file.getvalue()
     return finder.file.getvalue()
 

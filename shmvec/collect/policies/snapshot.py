@@ -33,10 +33,10 @@ from shmvec.collect.policies.weights import find_weights
 from shmvec.collect.randomness import Streams, is_generator, reseed
 from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
 from shmvec.engine.session import Session
-from shmvec.ipc.codec import RequestPickler, WorkerCodec
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
+from shmvec.pickling.codec import RequestPickler, WorkerCodec
 
 _CODE, _WEIGHTS = range(2)
 _tables: ContextVar[tuple[Sequence[Any], Sequence[Array]]] = ContextVar("tables")  # While unpickling.
@@ -53,7 +53,7 @@ class Snapshot:
             data = _pickle_data(policy, weights)
             self._code: tuple[list[Any], list[Variable]] | None = data.code, data.variables
             code = io.BytesIO()
-            _CodePickler(code, weights).dump_request(self._code)
+            _CodePickler(code, weights).dump(self._code)
         except _CachedWeightsError as error:
             raise TypeError(str(error)) from None
         except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
@@ -184,6 +184,8 @@ def _is_dense(tensor: Any) -> bool:
 
 
 class _CodePickler(RequestPickler):
+    overwrites_classes = True  # The variables that go with the code belong to its functions as they are now.
+
     def __init__(self, file: io.BytesIO, weights: _Weights) -> None:
         super().__init__(file)
         self._weights = weights

@@ -22,9 +22,9 @@ from shmvec.collect.workers.tally import Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine.faults import headline
 from shmvec.engine.options import Options
-from shmvec.engine.supervisor import CLOSE_SECONDS
+from shmvec.engine.supervisor import LEAVE_SECONDS
 from shmvec.errors import EnvTimeoutError, UsageError, WorkerDiedError
-from shmvec.ipc.codec import WorkerCodec
+from shmvec.pickling.codec import WorkerCodec
 
 MOST_TRIES = 4  #: Of one call. What fails this many workers in a row will fail the next too.
 
@@ -240,7 +240,7 @@ def stop_all(workers: list[RemoteWorker]) -> None:
         worker._queue.put(None)
     # The garbage collector may get here in any thread.
     workers = [worker for worker in workers if worker._thread is not threading.current_thread()]
-    deadline = time.monotonic() + CLOSE_SECONDS
+    deadline = time.monotonic() + LEAVE_SECONDS
     for worker in workers:
         worker._thread.join(max(deadline - time.monotonic(), 0))
     while workers := [worker for worker in workers if worker._thread.is_alive()]:

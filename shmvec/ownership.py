@@ -53,13 +53,15 @@ def _python_folders() -> tuple[str, ...]:
 
 @functools.cache
 def _installed(folder: str) -> dict[str, bool]:
-    """For each top-level name that was installed into `folder`, whether it came from a published package."""
+    """For top-level names that were installed into `folder`, whether they came from a published package."""
     found: dict[str, bool] = {}
+    is_pythons = os.path.join(folder, "").startswith(_python_folders())
     for info in Path(folder).glob("*.dist-info"):
         with contextlib.suppress(OSError, ValueError):
-            lines = (info / "RECORD").read_text("utf-8").splitlines()
-            names = {line.partition("/")[0] for line in lines}
-            found |= dict.fromkeys({name.partition(".")[0] for name in names}, not _is_from_a_folder(info))
+            published = not _is_from_a_folder(info)
+            if not (published and is_pythons):  # Reading all records would take 0.1 s.
+                names = {line.partition("/")[0] for line in (info / "RECORD").read_text("utf-8").splitlines()}
+                found |= dict.fromkeys({name.partition(".")[0] for name in names}, published)
     return found
 
 
