@@ -82,15 +82,23 @@ _HOMES = {
 }
 
 
-def _has_sb3() -> bool:
+#: What these names cannot be loaded without.
+_EXTRAS = {
+    "DatasetReader": ("minari", "h5py"),
+    "DatasetWriter": ("minari", "h5py"),
+    "ShmVecEnv": ("stable_baselines3",),
+}
+
+
+def _is_installed(package: str) -> bool:
     try:
-        return importlib.util.find_spec("stable_baselines3") is not None
+        return importlib.util.find_spec(package) is not None
     except (ImportError, ValueError):
         return False
 
 
-# `help(shmvec)` and `from shmvec import *` load every name, and ShmVecEnv derives from a class of SB3's.
-__all__ = [name for name in _HOMES if name != "ShmVecEnv" or _has_sb3()]
+# `help(shmvec)` and `from shmvec import *` load every name that is listed.
+__all__ = [name for name in _HOMES if all(map(_is_installed, _EXTRAS.get(name, ())))]
 
 
 def __getattr__(name: str) -> Any:

@@ -41,6 +41,17 @@ class Counter(gym.Env):
         return np.array([self.index, self.episode, self.t, action], np.float64)
 
 
+class Probe(Counter):
+    """Holds whatever it is given. `call("run", function)` gives `function(env)`."""
+
+    def __init__(self, held=None):
+        super().__init__()
+        self.held = held
+
+    def run(self, function):
+        return function(self)
+
+
 class Scripted(gym.Env):
     """Observes `observe(step)`, whatever its space says."""
 
@@ -83,12 +94,12 @@ def assert_same(got, want, where="result"):
         assert got == want or (got != got and want != want), f"{where}: {got!r} is not {want!r}"
 
 
-def start_script(source, folder, **kwargs):
+def start_script(source, folder, flags=("-u",), arguments=(), **kwargs):
     """Run `source` as a user's script, which can import the test suite's envs."""
     path = Path(folder) / "script.py"
     path.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n" + textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-u", str(path)], cwd=folder, **pipes | kwargs)
+    return subprocess.Popen([sys.executable, *flags, str(path), *arguments], cwd=folder, **pipes | kwargs)
 
 
 def run_script(source, folder, **kwargs):
@@ -100,6 +111,12 @@ def run_script(source, folder, **kwargs):
             process.kill()
     assert process.returncode == 0, err
     return out
+
+
+def template_of(pool):
+    """The process that the pool's workers were forked from, which is the child started just before them."""
+    others = [child for child in psutil.Process().children() if child.pid not in pool.worker_pids]
+    return max(others, key=psutil.Process.create_time)
 
 
 def is_running(pid):

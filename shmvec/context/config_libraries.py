@@ -33,7 +33,7 @@ def _set_flag(name: str, value: Any) -> None:
         flags.DEFINE(flags.ArgumentParser(), name, None, "", allow_override=True)
     elif flags.FLAGS[name].value is value:
         return
-    flags.FLAGS[name].value = value
+    flags.FLAGS[name].value, flags.FLAGS[name].using_default_value = value, False
 
 
 def _resolve_constants(value: Any, gin: Any) -> Any:

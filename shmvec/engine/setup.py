@@ -78,13 +78,12 @@ def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited
     sys.argv = context.argv
     if launch.core is not None:
         linux.pin_to(launch.core)
-    if inherited is None:
-        finder = OwnModuleFinder(
-            launch.sources, setup.own_files, lambda *source: line.tell(Line.SOURCE, pickle.dumps(source))
-        )
-        sys.meta_path.insert(0, finder)
-        if setup.start_method is not None:
-            finder.note_loaded()
+    finder = OwnModuleFinder(
+        launch.sources, setup.own_files, lambda *source: line.tell(Line.SOURCE, pickle.dumps(source))
+    )
+    sys.meta_path.insert(0, finder)
+    if setup.start_method in ("spawn", "forkserver"):
+        finder.note_loaded()
     import_libraries(setup.libraries)
     if setup.start_method is not None:
         _limit_threads(setup.threads)
@@ -114,6 +113,9 @@ def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited
     shared = {name for name, value in main.items() if name not in before or before[name] is not value}
     shared.update(getattr(getattr(init, "__code__", None), "co_names", ()))
     registry = unpack_registry(setup.registry, functools.partial(unpacker.unpack, into_main=True))
+    for entry_point in (spec.entry_point for spec in registry.values()):
+        if getattr(entry_point, "__globals__", None) is main:  # An env's `spec` pickles it by its name.
+            main.setdefault(entry_point.__qualname__, entry_point)
     factories = _Factories(launch, inherited, unpacker, shared, registry)
     try:
         return factories.all()
@@ -123,9 +125,8 @@ def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited
 
 def report_settings(line: WorkerLine) -> None:
     """Let the trainer compare the values in the user's modules with its own."""
-    for finder in sys.meta_path:
-        if isinstance(finder, OwnModuleFinder):
-            line.tell(Line.SETTINGS, pickle.dumps(finder.settings()))
+    finder = next(each for each in sys.meta_path if isinstance(each, OwnModuleFinder))
+    line.tell(Line.SETTINGS, pickle.dumps(finder.settings()))
 
 
 def _limit_threads(threads: int) -> None:

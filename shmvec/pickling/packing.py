@@ -27,6 +27,7 @@ _COPIED = (
     types.FunctionType, types.MethodType, types.CellType, functools.partial, types.SimpleNamespace,
     collections.deque, collections.OrderedDict, collections.defaultdict, collections.Counter, random.Random,
     np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence, Space,
+    script.ScriptGlobals,
 )  # fmt: skip
 
 

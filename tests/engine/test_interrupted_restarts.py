@@ -12,7 +12,7 @@ import shmvec
 from shmvec.engine import handles
 from tests.conftest import descriptors
 from tests.interrupts import Interrupter
-from tests.support import counters
+from tests.support import counters, template_of
 
 OPENING = "ipc/descriptors", "ipc/holder", "ipc/segment", "ipc/semaphore", "ipc/linux", "/socket.py"
 
@@ -24,15 +24,23 @@ def holdings():
 
 
 @pytest.mark.parametrize(
-    ("start_method", "files"),
-    [("fork", OPENING), ("fork", ["ipc/started", "popen_fork"]), (None, ["ipc/interpreter"])],
-    ids=["descriptors", "fork", "interpreter"],
+    ("start_method", "has_template", "files"),
+    [
+        ("fork", True, OPENING),
+        ("fork", True, ["ipc/template", "ipc/interpreter"]),
+        ("fork", False, ["ipc/started", "popen_fork"]),
+        (None, False, ["ipc/interpreter"]),
+    ],
+    ids=["descriptors", "template", "fork", "interpreter"],
 )
-def test_an_interrupt_anywhere_in_a_restart_leaks_nothing(start_method, files, monkeypatch):
+def test_an_interrupt_anywhere_in_a_restart_leaks_nothing(start_method, has_template, files, monkeypatch):
     names, fresh_name = [], handles.fresh_name
     monkeypatch.setattr(handles, "fresh_name", lambda: names.append(fresh_name()) or names[-1])
     interrupter = Interrupter(*files)
     with shmvec.Pool(counters(1), start_method=start_method, max_restarts=10**6) as pool:
+        if not has_template:
+            template_of(pool).kill()
+            os.kill(pool.worker_pids[0], signal.SIGKILL)
         pool.reset()
         before = holdings()
         places = None

@@ -1,13 +1,16 @@
 """Nothing is left behind, however the pool or its parent ends."""
 
+import copy
 import gc
 import os
+import pickle
 import signal
 import subprocess
 import threading
 import time
 from pathlib import Path
 
+import cloudpickle
 import psutil
 import pytest
 
@@ -135,11 +138,60 @@ def test_close_releases_every_descriptor_without_the_garbage_collector(options):
 
 def test_a_close_that_raises_is_a_warning_and_one_that_hangs_is_killed():
     fns = [lambda: Closing(lambda: 1 / 0), lambda: Closing(lambda: time.sleep(600))]
-    pool = shmvec.Pool(fns, num_workers=2, start_method="fork")
+    pool = shmvec.Pool(fns, num_workers=2, start_method="fork", close_timeout=1)
     pids = pool.worker_pids
-    with pytest.warns(UserWarning, match="ZeroDivisionError.*env 0"):
+    killed = pytest.warns(
+        UserWarning, match=r"worker 1 was killed .* env 1 took longer than close_timeout=1 s"
+    )
+    with pytest.warns(UserWarning, match="ZeroDivisionError.*env 0"), killed:
         pool.close()
     assert not any(map(is_running, pids))
+
+
+@pytest.mark.filterwarnings("error:worker")
+@pytest.mark.parametrize("make", [shmvec.Pool, shmvec.ShmVectorEnv])
+def test_close_timeout_is_for_each_env(make, tmp_path):
+    fns = [lambda i=i: Closing(lambda: time.sleep(0.45) or (tmp_path / str(i)).touch()) for i in range(8)]
+    make(fns, num_workers=1, start_method="fork", close_timeout=2).close()
+    assert len(list(tmp_path.iterdir())) == 8
+
+
+def test_a_worker_that_is_stuck_in_a_step_is_killed_whatever_close_timeout_says():
+    pool = shmvec.Pool(counters(2, on_step=lambda _: time.sleep(600)), num_workers=1, close_timeout=None)
+    pool.reset()
+    pool.send([0, 0])
+    with pytest.warns(UserWarning, match="killed because it was still busy in env 0; envs 0, 1 did not"):
+        pool.close()
+
+
+def test_files_that_an_env_left_open_are_flushed_and_its_exit_handlers_run(tmp_path):
+    def make():
+        import atexit
+
+        env, path = Counter(), tmp_path / str(shmvec.env_index())
+        env.file = open(path, "w")  # noqa: SIM115
+        env.file.write("written")
+        atexit.register(path.with_suffix(".exit").touch)
+        return env
+
+    shmvec.Pool([make] * 2, num_workers=2).close()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        "0": "written", "1": "written", "0.exit": "", "1.exit": "",
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"start_method": "fork"}], ids=str)
+def test_a_refused_copy_leaves_the_pool_working(options):
+    with shmvec.ShmVectorEnv(counters(2), **options) as envs:
+        envs.reset()
+        for attempt in copy.deepcopy, pickle.dumps, cloudpickle.dumps:
+            with pytest.raises((TypeError, AttributeError, pickle.PicklingError)):
+                attempt(envs)
+        with pytest.raises(TypeError, match="make another from the same env_fns"):
+            copy.deepcopy(envs)
+        gc.collect()
+        assert envs.step([0, 0])[1].tolist() == [1, 1]
+        assert envs.get_attr("index") == (0, 1)
 
 
 def test_a_worker_with_unread_mail_still_closes_its_envs(tmp_path):
@@ -164,7 +216,8 @@ def test_an_envs_own_processes_are_cleaned_up(method):
         env.pids = helper.pid, subprocess.Popen(["sleep", "600"], start_new_session=True).pid
         return env
 
-    with shmvec.Pool([make], start_method=method) as pool:
+    killed = pytest.warns(UserWarning, match="kept it from exiting")
+    with killed, shmvec.Pool([make], start_method=method, close_timeout=0.5) as pool:
         (pids,) = pool.get_attr("pids")
         assert all(map(is_running, pids))
     assert all_gone(pids)

@@ -69,7 +69,7 @@ def test_a_loading_server_says_so_and_stops_on_ctrl_c(tmp_path, sockets):
     (tmp_path / "hold").touch()
     with serving(tmp_path, "slow", workers=2) as server:
         assert ask_status("slow")["loading"]
-        assert eventually(lambda: len(psutil.Process(server.pid).children()) == 2)
+        assert eventually(lambda: len(psutil.Process(server.pid).children()) == 3)  # With their template.
         workers = psutil.Process(server.pid).children()
 
         def interrupt():
