@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from shmvec.collect.rollout_data import PolicyContext as PolicyContext
     from shmvec.collect.rollout_data import Rollout as Rollout
     from shmvec.collect.sampler import EpisodeSampler as EpisodeSampler
-    from shmvec.collect.torch_policies import torch_policy as torch_policy
     from shmvec.collect.workers.settings import EnvContext as EnvContext
     from shmvec.collect.workers.worker_set import WorkerSet as WorkerSet
     from shmvec.engine.pool import Pool as Pool
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
     from shmvec.jit.env import CompiledEnv as CompiledEnv
     from shmvec.jit.gae import gae as gae
     from shmvec.jit.trig import sincos as sincos
+    from shmvec.policy.torch_policies import torch_policy as torch_policy
     from shmvec.server.connect import connect as connect
 
 __version__ = "0.1.0"
@@ -73,7 +73,7 @@ _HOMES = {
     "gae": "jit.gae",
     "make_vec": "fronts.make",
     "sincos": "jit.trig",
-    "torch_policy": "collect.torch_policies",
+    "torch_policy": "policy.torch_policies",
 }
 
 __all__ = list(_HOMES)

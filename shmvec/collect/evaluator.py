@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shmvec.collect.policies.vectors import vector_size
 from shmvec.collect.scoring import Plan, Score, evaluate, resume, show_context
 from shmvec.collect.shared import SharedBuffers
 from shmvec.collect.tasks import finish_tasks, map_tasks, start_task
-from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
+from shmvec.collect.trials import MOST_TRIALS, TrialRunner
 from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer
 from shmvec.errors import UsageError
 from shmvec.layout.actions import as_array
 from shmvec.layout.tree import Array
+from shmvec.policy.vectors import vector_size
 
 Infos = list[dict[Any, Any]]
 
@@ -96,7 +96,7 @@ class ParameterEvaluator(TrialRunner):
         return np.concatenate(params), self._trees.obs.nest(joined), *_outcomes(scores)
 
     def _plan(self) -> Plan:
-        snapshot = None if self.policy is None else snapshot_of(self.policy)
+        snapshot = None if self.policy is None else self._share(self.policy)
         return Plan(self._trees, self.seed, self._done, self._common, snapshot, self._max_steps)
 
     def _run_wave(

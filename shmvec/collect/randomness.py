@@ -9,12 +9,11 @@ import sys
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
 
 from shmvec.engine.options import check_integer
+from shmvec.policy.generators import reseed
 
 SEED_LIMIT = 1 << 31  #: What the oldest generators, and simulators written in C, can take.
-_FLAT_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _FIVE_WORDS = struct.Struct("<5Q")
 
 
@@ -58,30 +57,6 @@ class Streams(NamedTuple):
             torch.default_generator.manual_seed(seeds[2])
         reseed(env.observation_space, seeds[3])
         reseed(env.action_space, seeds[4])
-
-
-def is_generator(value: Any) -> bool:
-    """Whether `value` has a random stream of its own, which `reseed` can restart."""
-    if isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, Space)):
-        return True
-    return (torch := sys.modules.get("torch")) is not None and type(value) is torch.Generator
-
-
-def reseed(generator: Any, seed: int) -> None:
-    """Restart a stream from what `derive_seed` gave."""
-    if type(generator) in _FLAT_SPACES:
-        generator = generator.np_random
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        if type(bits) is np.random.PCG64:  # The seed is a hash already, so numpy's slow mixing adds nothing.
-            state: Any = {"state": seed << 64 | seed, "inc": seed << 1 | 1}
-            bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
-        else:
-            bits.state = type(bits)(seed).state
-    elif hasattr(generator, "manual_seed"):
-        generator.manual_seed(seed)
-    else:
-        generator.seed(seed >> 32)
 
 
 class GlobalStreams:

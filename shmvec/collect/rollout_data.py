@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec.collect.columns import object_array
-from shmvec.collect.policies.answers import split_answer
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array, Tree
+from shmvec.policy.answers import split_answer
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,16 +9,16 @@ import numpy as np
 from shmvec.collect.episode import Episode
 from shmvec.collect.exploration import OUNoise, check_epsilon, check_noise, noisy_actions, random_actions
 from shmvec.collect.play import Trees, play, seeded_reset, stack_actions, stack_obs, with_env
-from shmvec.collect.policies.snapshot import Snapshot
 from shmvec.collect.randomness import Streams
 from shmvec.collect.rewards import clipped, reward_bound
+from shmvec.collect.shared_policy import SharedPolicy
 from shmvec.collect.tasks import heartbeat, map_tasks
-from shmvec.collect.torch_policies import as_policy
-from shmvec.collect.trials import MOST_TRIALS, TrialRunner, snapshot_of
+from shmvec.collect.trials import MOST_TRIALS, TrialRunner
 from shmvec.engine.gate import exclusive
 from shmvec.engine.options import check_integer
 from shmvec.engine.session import Session
 from shmvec.layout.tree import Tree
+from shmvec.policy.torch_policies import as_policy
 
 
 class EpisodeSampler(TrialRunner):
@@ -60,7 +60,7 @@ class EpisodeSampler(TrialRunner):
         actions, uniformly from `epsilon / 3` to `3 * epsilon`."""
         n = check_integer("n", n, 0, MOST_TRIALS)
         rate = check_epsilon(epsilon, self._trees.actions)
-        snapshot = snapshot_of(self.policy)
+        snapshot = self._share(self.policy)
         plan = _Plan(snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate)
         with self._own_streams:
             episodes = map_tasks(
@@ -87,7 +87,7 @@ def _steps(tree: Tree, batch: Any, count: int) -> list[Any]:
 
 
 class _Plan(NamedTuple):
-    snapshot: Snapshot
+    snapshot: SharedPolicy
     trees: Trees
     max_steps: int | None
     reward_bound: float | None

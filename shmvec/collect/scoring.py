@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec.collect.play import Trees, own_info, own_obs, play, seeded_reset, with_env
-from shmvec.collect.policies.snapshot import Snapshot
-from shmvec.collect.policies.vectors import with_vector
 from shmvec.collect.randomness import Streams
 from shmvec.collect.shared import SharedBuffers
+from shmvec.collect.shared_policy import SharedPolicy
 from shmvec.collect.tasks import heartbeat
 from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
 from shmvec.errors import ShmvecError
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.layout.tree import Array, Tree
+from shmvec.policy.vectors import with_vector
 
 
 class Plan(NamedTuple):
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     seed: int
     first: int  #: The number of the call's first evaluation.
     common_random_numbers: bool
-    snapshot: Snapshot | None
+    snapshot: SharedPolicy | None
     max_steps: int | None
 
     @property

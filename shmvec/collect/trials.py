@@ -9,12 +9,13 @@ from typing import Any
 from gymnasium import Space
 
 from shmvec.collect.play import Trees
-from shmvec.collect.policies.snapshot import Snapshot
 from shmvec.collect.randomness import GlobalStreams, check_seed
+from shmvec.collect.shared_policy import SharedPolicy
 from shmvec.engine.engine import Engine
 from shmvec.engine.options import Options, check_integer
 from shmvec.engine.owner import EngineOwner
 from shmvec.ipc import linux
+from shmvec.policy.snapshot import Snapshot, take_snapshot
 
 MOST_TRIALS = 10_000_000  # In one call. Their results would not fit in memory long before there were more.
 
@@ -43,7 +44,7 @@ class TrialRunner(EngineOwner):
         workers = Options.parse(options).num_workers
         if num_envs is None:
             num_envs = linux.usable_cores() if workers is None else max(workers, 1)
-        libraries = [] if policy is None else snapshot_of(policy).libraries
+        libraries = [] if policy is None else self._snapshot(policy).libraries
         factory = functools.partial(_build_env, env_fn, libraries)
         self._engine = engine = Engine([factory] * check_integer("num_envs", num_envs, 1), options)
         self._gate = engine.gate
@@ -53,11 +54,13 @@ class TrialRunner(EngineOwner):
         inline = len(self.worker_pids) < len(engine.splits)
         self._own_streams = GlobalStreams(0) if inline else contextlib.nullcontext()
 
+    def _snapshot(self, policy: Any) -> Snapshot:
+        if not callable(policy) or isinstance(policy, type):
+            raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
+        return take_snapshot(policy)
 
-def snapshot_of(policy: Any) -> Snapshot:
-    if not callable(policy) or isinstance(policy, type):
-        raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
-    return Snapshot(policy)
+    def _share(self, policy: Any) -> SharedPolicy:
+        return SharedPolicy(self._snapshot(policy))
 
 
 def _build_env(env_fn: Callable[[], Any], libraries: Sequence[str]) -> Any:

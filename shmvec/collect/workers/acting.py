@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from shmvec.collect.columns import object_array, take_rows
-from shmvec.collect.policies.answers import split_answer
-from shmvec.collect.policies.tensors import copy_to_numpy, forward, is_torch_module
-from shmvec.collect.torch_policies import TorchPolicy
 from shmvec.errors import MisfitError
 from shmvec.layout.tree import Array, Leaf, Tree
+from shmvec.policy.answers import split_answer
+from shmvec.policy.tensors import copy_to_numpy, forward, is_torch_module
+from shmvec.policy.torch_policies import TorchPolicy
 
 
 def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> tuple[Any, dict[str, Array]]:

@@ -7,16 +7,16 @@ from concurrent.futures import Future
 from typing import Any
 
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.policies.knobs import Knobs
-from shmvec.collect.policies.overlap import dumps_keeping_views
 from shmvec.collect.workers.backends import open_backend
-from shmvec.collect.workers.remote import Base, Harvest, Parcel, RemoteWorker, stop_all
+from shmvec.collect.workers.remote import Base, Harvest, RemoteWorker, WeightUpdate, stop_all
 from shmvec.collect.workers.settings import Place, Settings, Spaces, alike
 from shmvec.collect.workers.tally import Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine import faults
 from shmvec.engine.options import Options
 from shmvec.errors import UsageError
+from shmvec.policy.pickling import dumps_keeping_views
+from shmvec.policy.scalar_state import ScalarState
 
 Resources = Mapping[str, float] | Callable[[int], Mapping[str, float]] | None
 Calls = dict[RemoteWorker, Future[Harvest]]
@@ -34,7 +34,7 @@ class Crew:
         self._backend_name, self._settings, self._options = backend, settings, options
         self._tally, self._resources = tally, resources
         self._base: Base | None = None
-        self._parcels: dict[Hashable, Parcel] = {}
+        self._updates: dict[Hashable, WeightUpdate] = {}
         self._sampling: Calls = {}
 
     @property
@@ -43,7 +43,7 @@ class Crew:
 
     @property
     def has_weights(self) -> bool:
-        return len(self._parcels) == len(self._settings.policies)
+        return len(self._updates) == len(self._settings.policies)
 
     def add(self, count: int, validate: bool) -> list[RemoteWorker]:
         """Start workers side by side. If one fails, none joins."""
@@ -63,7 +63,7 @@ class Crew:
                 start.result()
             for worker in added:
                 self._check_spaces(worker)
-            gather([worker._want(self._parcels) for worker in added])
+            gather([worker._want(self._updates) for worker in added])
         except BaseException:
             stop_all(self.everyone[known:])
             raise
@@ -76,17 +76,19 @@ class Crew:
             if worker not in self.everyone or workers.count(worker) > 1:
                 raise UsageError(f"reset takes remote workers of this set, each once, but got {worker!r}")
             worker._check_running()
-        gather([worker._want(self._parcels) for worker in workers if worker not in self.members])
+        gather([worker._want(self._updates) for worker in workers if worker not in self.members])
         self._sampling = {worker: due for worker, due in self._sampling.items() if worker in workers}
         self.members = workers
 
-    def sync(self, weights: Mapping[Hashable, Any], knobs: Mapping[Hashable, Knobs], version: int) -> None:
+    def sync(
+        self, weights: Mapping[Hashable, Any], scalars: Mapping[Hashable, ScalarState], version: int
+    ) -> None:
         """A worker that is in the middle of a sample takes the weights after it, and is not waited for."""
         assert self._base is not None
         share = self._base.backend.share
-        parcels = {key: Parcel(share(value), version, knobs[key]) for key, value in weights.items()}
-        self._parcels |= parcels
-        sent = {worker: worker._want(parcels) for worker in self.members}
+        updates = {key: WeightUpdate(share(value), version, scalars[key]) for key, value in weights.items()}
+        self._updates |= updates
+        sent = {worker: worker._want(updates) for worker in self.members}
         gather([future for worker, future in sent.items() if worker not in self._sampling])
 
     def start_apply(self, function: Callable[..., Any], *args: Any) -> Calls:
@@ -111,7 +113,7 @@ class Crew:
 
     def stop(self) -> None:
         stop_all(self.everyone)
-        self.members, self._parcels, self._sampling = [], {}, {}
+        self.members, self._updates, self._sampling = [], {}, {}
         if self._base is not None:
             self._base.backend.close()
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from shmvec.cluster.resident import pack_call, unpack_reply
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.policies.knobs import Knobs, write_knobs
 from shmvec.collect.randomness import derive_seed
 from shmvec.collect.workers.backends import Backend, Host
 from shmvec.collect.workers.filters import Statistics
@@ -25,18 +24,19 @@ from shmvec.engine.options import Options
 from shmvec.engine.supervisor import CLOSE_SECONDS
 from shmvec.errors import EnvTimeoutError, UsageError, WorkerDiedError
 from shmvec.ipc.codec import WorkerCodec
+from shmvec.policy.scalar_state import ScalarState, write_scalars
 
 MOST_TRIES = 4  #: Of one call. What fails this many workers in a row will fail the next too.
 
 log = logging.getLogger("shmvec")
 
 
-class Parcel(NamedTuple):
+class WeightUpdate(NamedTuple):
     """One policy's weights, as the backend shares them."""
 
     shared: Any
     version: int
-    knobs: Knobs
+    scalars: ScalarState
 
 
 class Harvest(NamedTuple):
@@ -76,8 +76,8 @@ class RemoteWorker:
         self._host: Host | None = None
         self._failure: Exception | None = None  #: Why there is no host, once there has been one.
         self._stopping = False
-        self._wanted: dict[Hashable, Parcel] = {}
-        self._installed: dict[Hashable, Parcel] = {}
+        self._wanted: dict[Hashable, WeightUpdate] = {}
+        self._installed: dict[Hashable, WeightUpdate] = {}
         self._steps = self._deliveries = 0
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"shmvec worker {place.index}", daemon=True)
@@ -104,9 +104,9 @@ class RemoteWorker:
         for policy_id in self._base.settings.check_ids(weights, "weights"):
             before = self._wanted[policy_id]
             shared = self._base.backend.share(weights[policy_id])
-            parcel = Parcel(shared, before.version if version is None else version, before.knobs)
+            update = WeightUpdate(shared, before.version if version is None else version, before.scalars)
             try:
-                self._want({policy_id: parcel}).result()
+                self._want({policy_id: update}).result()
             except Exception:
                 self._wanted = self._wanted | {policy_id: before}
                 raise
@@ -127,9 +127,9 @@ class RemoteWorker:
         self._steps += harvest.steps
         return harvest.result
 
-    def _want(self, parcels: Mapping[Hashable, Parcel]) -> "Future[None]":
+    def _want(self, updates: Mapping[Hashable, WeightUpdate]) -> "Future[None]":
         """Weights go out ahead of the next call, so a busy worker skips those that newer ones overtake."""
-        self._wanted = self._wanted | dict(parcels)
+        self._wanted = self._wanted | dict(updates)
         return self._submit(None)
 
     def _stats(self) -> dict[str, Any]:
@@ -216,14 +216,14 @@ class RemoteWorker:
             self._launch()
         host = self._host
         assert host is not None
-        for policy_id, parcel in self._wanted.items():
-            if (last := self._installed.get(policy_id)) is not parcel:
+        for policy_id, update in self._wanted.items():
+            if (last := self._installed.get(policy_id)) is not update:
                 # Only what has changed, so that a number that the user set on this one worker stays.
-                known = {} if last is None else last.knobs
-                knobs = dict(item for item in parcel.knobs.items() if item not in known.items())
-                install = pack_call(_install, policy_id, parcel.version, knobs)
-                unpack_reply(host.deliver(parcel.shared, install))
-                self._installed[policy_id] = parcel
+                known = {} if last is None else last.scalars
+                scalars = dict(item for item in update.scalars.items() if item not in known.items())
+                install = pack_call(_install, policy_id, update.version, scalars)
+                unpack_reply(host.deliver(update.shared, install))
+                self._installed[policy_id] = update
                 self._deliveries += 1
         return None if call is None else unpack_reply(host.run(call))
 
@@ -259,9 +259,9 @@ def _build(beat: Callable[[], None], packed_settings: bytes, place: Place) -> Wo
     return worker
 
 
-def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int, knobs: Knobs) -> None:
+def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int, scalars: ScalarState) -> None:
     worker.set_weights({policy_id: weights}, version)
-    write_knobs(worker.policies[policy_id], knobs)
+    write_scalars(worker.policies[policy_id], scalars)
 
 
 def _harvest(worker: Worker, statistics: Statistics, method: Callable[..., Any], *args: Any) -> Harvest:

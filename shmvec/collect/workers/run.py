@@ -9,8 +9,8 @@ from shmvec.collect.columns import blank, join, put_rows, take_rows
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.rewards import clipped
 from shmvec.collect.workers.acting import act, fit_actions
+from shmvec.collect.workers.agent_buffer import AgentBuffer
 from shmvec.collect.workers.envs import Outcome, View, WorkerEnvs
-from shmvec.collect.workers.lane import Lane
 from shmvec.collect.workers.settings import Settings
 from shmvec.collect.workers.tally import EpisodeRecord, Tally
 from shmvec.layout.tree import Array, Tree, shape_of
@@ -18,7 +18,7 @@ from shmvec.layout.tree import Array, Tree, shape_of
 if TYPE_CHECKING:
     from shmvec.collect.workers.worker import Worker
 
-#: What a lane did in a step: where among the stepping envs, on which observations, and the policy's answer.
+#: What an agent did in a step: where among the stepping envs, on which observations, and the policy's answer.
 Move = tuple[Array, Any, Any, dict[str, Array]]
 
 
@@ -28,16 +28,16 @@ class Run:
         settings: Settings,
         envs: WorkerEnvs,
         seeds: list[int],
-        lanes: list[Lane],
+        buffers: list[AgentBuffer],
         tally: Tally,
         callbacks: dict[str, Callable[..., Any]],
     ) -> None:
-        self._settings, self._envs, self._lanes = settings, envs, lanes
+        self._settings, self._envs, self._buffers = settings, envs, buffers
         self._tally, self._callbacks = tally, callbacks
         self._action_trees = {agent: Tree(shape_of(pair[1]), "action") for agent, pair in envs.spaces.items()}
-        self._teams: dict[Hashable, list[Lane]] = {}
-        for lane in lanes:
-            self._teams.setdefault(lane.policy_id, []).append(lane)
+        self._teams: dict[Hashable, list[AgentBuffer]] = {}
+        for buffer in buffers:
+            self._teams.setdefault(buffer.policy_id, []).append(buffer)
         self._episode_ids = np.array(seeds, np.int64) << 32
         self._episodes: dict[int, EpisodeRecord] = {}
         self._lengths = np.zeros(envs.count, np.int64)
@@ -56,7 +56,9 @@ class Run:
                 rows = np.delete(rows, ended) if whole else rows[:0]
         versions = worker.weights_versions
         found = [
-            f for lane in self._lanes for f in lane.harvest(worker.worker_index, versions[lane.policy_id])
+            f
+            for buffer in self._buffers
+            for f in buffer.take_fragments(worker.worker_index, versions[buffer.policy_id])
         ]
         return sorted(found, key=lambda fragment: fragment.vector_index), steps
 
@@ -64,14 +66,18 @@ class Run:
         """Step these envs. Returns the positions of those whose episode ended."""
         if len(self._episodes) < self._envs.count:
             self._begin_episodes(worker, rows)
-        moves: dict[Lane, Move] = {}
+        moves: dict[AgentBuffer, Move] = {}
         for policy_id, team in self._teams.items():
             moves |= self._decide(worker.policies[policy_id], team, rows)
         step = self._envs.step(
-            rows, {lane.agent_id: self._env_actions(lane, moves.get(lane), len(rows)) for lane in self._lanes}
+            rows,
+            {
+                buffer.agent_id: self._env_actions(buffer, moves.get(buffer), len(rows))
+                for buffer in self._buffers
+            },
         )
-        for lane, move in moves.items():
-            self._record(lane, rows, move, step.outcomes[lane.agent_id])
+        for buffer, move in moves.items():
+            self._record(buffer, rows, move, step.outcomes[buffer.agent_id])
         self._lengths[rows] += 1
         self._face(rows, step.views)
         if on_step := self._callbacks.get("on_episode_step"):
@@ -81,39 +87,39 @@ class Run:
             self._end_episode(worker, rows.item(position), step.infos[position])
         return step.ended
 
-    def _decide(self, policy: Any, team: list[Lane], rows: Array) -> dict[Lane, Move]:
+    def _decide(self, policy: Any, team: list[AgentBuffer], rows: Array) -> dict[AgentBuffer, Move]:
         """One call of the policy, for all its agents in all these envs."""
-        acting = {lane: where for lane in team if len(where := lane.alive[rows].nonzero()[0])}
+        acting = {buffer: where for buffer in team if len(where := buffer.alive[rows].nonzero()[0])}
         if not acting:
             return {}
-        seen = [take_rows(lane.obs, rows[where]) for lane, where in acting.items()]
+        seen = [take_rows(buffer.obs, rows[where]) for buffer, where in acting.items()]
         tree, count = self._action_trees[team[0].agent_id], sum(map(len, acting.values()))
         answer = act(policy, team[0].policy_id, tree, join(seen), count)
         moves, start = {}, 0
-        for (lane, where), obs in zip(acting.items(), seen, strict=True):
+        for (buffer, where), obs in zip(acting.items(), seen, strict=True):
             actions, extras = take_rows(answer, slice(start, start := start + len(where)))
-            moves[lane] = where, obs, actions, extras
+            moves[buffer] = where, obs, actions, extras
         return moves
 
-    def _env_actions(self, lane: Lane, move: Move | None, count: int) -> Any:
-        settings, tree = self._settings, self._action_trees[lane.agent_id]
+    def _env_actions(self, buffer: AgentBuffer, move: Move | None, count: int) -> Any:
+        settings, tree = self._settings, self._action_trees[buffer.agent_id]
         if move is None:
             return blank(tree, count)
         where, _, actions, _ = move
         if settings.rescale_actions or settings.clip_actions:
-            space = self._envs.spaces[lane.agent_id][1]
+            space = self._envs.spaces[buffer.agent_id][1]
             actions = fit_actions(space, actions, settings.rescale_actions, settings.clip_actions)
         if len(where) == count:
             return actions
         put_rows(padded := blank(tree, count), where, actions)
         return padded
 
-    def _record(self, lane: Lane, rows: Array, move: Move, outcome: Outcome) -> None:
+    def _record(self, buffer: AgentBuffer, rows: Array, move: Move, outcome: Outcome) -> None:
         where, obs, actions, extras = move
         rows, rewards = rows[where], outcome.rewards[where]
         terminated, truncated = outcome.terminated[where], outcome.truncated[where]
-        lane.returns[rows] += rewards
-        lane.record(
+        buffer.returns[rows] += rewards
+        buffer.record(
             rows,
             [outcome.infos[position] for position in where.tolist()],
             obs=obs,
@@ -125,19 +131,21 @@ class Run:
             episode_ids=self._episode_ids[rows],
         )
         if len(last := (terminated | truncated).nonzero()[0]):
-            lane.end(rows[last], self._filter(lane, take_rows(outcome.obs, where[last]), learn=False))
+            buffer.end(rows[last], self._filter(buffer, take_rows(outcome.obs, where[last]), learn=False))
 
     def _face(self, rows: Array, views: dict[Hashable, View]) -> None:
-        for lane in self._lanes:
-            obs, alive = views[lane.agent_id]
+        for buffer in self._buffers:
+            obs, alive = views[buffer.agent_id]
             if len(where := alive.nonzero()[0]):
                 obs = obs if len(where) == len(rows) else take_rows(obs, where)
-                lane.face(rows[where], self._filter(lane, obs, learn=True))
+                buffer.face(rows[where], self._filter(buffer, obs, learn=True))
 
-    def _filter(self, lane: Lane, obs: Any, learn: bool) -> Any:
+    def _filter(self, buffer: AgentBuffer, obs: Any, learn: bool) -> Any:
         if self._settings.observation_filter is None:
             return obs
-        return self._tally.filters.normalize(lane.policy_id, self._envs.spaces[lane.agent_id][0], obs, learn)
+        return self._tally.filters.normalize(
+            buffer.policy_id, self._envs.spaces[buffer.agent_id][0], obs, learn
+        )
 
     def _begin_episodes(self, worker: "Worker", rows: Array) -> None:
         for row in rows[self._lengths[rows] == 0].tolist():
@@ -150,7 +158,7 @@ class Run:
     def _update(self, row: int, info: dict[Any, Any]) -> EpisodeRecord:
         episode = self._episodes[row]
         episode.length, episode.info = self._lengths.item(row), info
-        episode.agent_rewards = {lane.agent_id: lane.returns.item(row) for lane in self._lanes}
+        episode.agent_rewards = {buffer.agent_id: buffer.returns.item(row) for buffer in self._buffers}
         return episode
 
     def _end_episode(self, worker: "Worker", row: int, info: dict[Any, Any]) -> None:
@@ -160,5 +168,5 @@ class Run:
         self._tally.episodes.append(self._episodes.pop(row))
         self._episode_ids[row] += 1
         self._lengths[row] = 0
-        for lane in self._lanes:
-            lane.returns[row] = 0
+        for buffer in self._buffers:
+            buffer.returns[row] = 0

@@ -5,9 +5,10 @@ from typing import Any
 
 import cloudpickle
 
-from shmvec.collect.policies.parts import walk
-from shmvec.collect.policies.tensors import reduce_module
-from shmvec.collect.randomness import derive_seed, is_generator, reseed
+from shmvec.collect.randomness import derive_seed
+from shmvec.policy.generators import is_generator, reseed
+from shmvec.policy.parts import walk
+from shmvec.policy.pickling import reduce_torch
 
 
 def reseed_copy(policy: Any, seed: int) -> None:
@@ -39,5 +40,5 @@ class _GeneratorFinder(cloudpickle.Pickler):  # type: ignore[misc]
         return id(value)
 
     def reducer_override(self, value: Any) -> Any:
-        reduced = reduce_module(value)
+        reduced = reduce_torch(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced

@@ -5,16 +5,16 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.policies import weights as policy_weights
 from shmvec.collect.randomness import SEED_LIMIT, GlobalStreams, derive_seed
+from shmvec.collect.workers.agent_buffer import AgentBuffer
 from shmvec.collect.workers.envs import WorkerEnvs
 from shmvec.collect.workers.filters import filtered_space
-from shmvec.collect.workers.lane import Lane
 from shmvec.collect.workers.run import Run
 from shmvec.collect.workers.settings import Place, Settings, Spaces, alike, is_builder
 from shmvec.collect.workers.tally import Tally
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Tree, shape_of
+from shmvec.policy import weights as policy_weights
 
 
 class Worker:
@@ -164,13 +164,13 @@ class Worker:
         numbers = [(index - 1) * envs.count + row for row in range(envs.count)]
         base = derive_seed(settings.seed, "env", self._place.generation, self._runs)
         self._runs += 1
-        lanes = []
+        buffers = []
         for agent in envs.spaces:
             policy_id = settings.policy_of(agent)
             tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
-            lanes.append(Lane(agent, policy_id, tree, envs.count))
+            buffers.append(AgentBuffer(agent, policy_id, tree, envs.count))
         seeds = [(base + number) % SEED_LIMIT for number in numbers]
-        return Run(settings, envs, seeds, lanes, self._tally, self._callbacks)
+        return Run(settings, envs, seeds, buffers, self._tally, self._callbacks)
 
 
 def _copy_weights(policy: Any) -> Any:

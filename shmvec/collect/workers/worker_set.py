@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.policies.knobs import KnobWatch
 from shmvec.collect.randomness import check_seed
 from shmvec.collect.rewards import reward_bound
 from shmvec.collect.workers.crew import Crew, Resources, finish_apply
@@ -22,6 +21,7 @@ from shmvec.collect.workers.tally import EpisodeRecord, Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine.gate import exclusive
 from shmvec.engine.options import Options, check_integer
+from shmvec.policy.scalar_state import ScalarTracker
 
 _NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps"
 
@@ -113,7 +113,7 @@ class WorkerSet:
             )
             cleanup.callback(self._local.stop)
             self._crew.spaces = self._crew.spaces or self._local._spaces
-            self._knobs = {key: KnobWatch(policy) for key, policy in self._local.policies.items()}
+            self._scalars = {key: ScalarTracker(policy) for key, policy in self._local.policies.items()}
             self._open_experience(output, output_infos)
             self._send_weights(list(policies))
         except BaseException:
@@ -162,8 +162,8 @@ class WorkerSet:
     def _send_weights(self, ids: list[Hashable]) -> None:
         self._local.weights_versions.update(dict.fromkeys(ids, self._version))
         if self._crew.started:
-            knobs = {key: self._knobs[key].read(self._local.policies[key]) for key in ids}
-            self._crew.sync(self._local.get_weights(ids), knobs, self._version)
+            scalars = {key: self._scalars[key].read(self._local.policies[key]) for key in ids}
+            self._crew.sync(self._local.get_weights(ids), scalars, self._version)
 
     @exclusive
     def add_workers(self, count: int) -> list[RemoteWorker]:

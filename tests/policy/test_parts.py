@@ -7,10 +7,10 @@ import pickle
 import numpy as np
 import torch
 
-from shmvec.collect.policies.knobs import read_knobs, write_knobs
-from shmvec.collect.policies.overlap import dumps_keeping_views
-from shmvec.collect.policies.weights import find_weights
 from shmvec.collect.workers.streams import reseed_built, reseed_copy
+from shmvec.policy.pickling import dumps_keeping_views
+from shmvec.policy.scalar_state import read_scalars, write_scalars
+from shmvec.policy.weights import find_weights
 
 
 @dataclasses.dataclass(slots=True, frozen=True)
@@ -22,7 +22,7 @@ def test_plain_values_in_slots_and_under_any_plain_key_reach_a_copy():
     def make(number):
         return [Slotted(number), {(0, "left"): number, 0.5: number}, collections.UserDict(own=number)]
 
-    write_knobs(other := make(1.0), pickle.loads(pickle.dumps(read_knobs(make(2.0)))))
+    write_scalars(other := make(1.0), pickle.loads(pickle.dumps(read_scalars(make(2.0)))))
     assert other == [*make(2.0)[:2], {"own": 1.0}]  # A library's object is left alone.
 
 

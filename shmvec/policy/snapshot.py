@@ -2,9 +2,9 @@
 
 Pickling alone will not do. It sends an imported function by name, so a worker would read its own,
 untrained, copy of that module's globals. And it is too slow to repeat for each episode. So a snapshot
-has three parts, in one segment:
+has three parts:
 
-- code: the functions, classes and modules in reach. A worker loads them once for each version.
+- code: the functions, classes and modules that the policy refers to. A worker loads them once.
 - data: the policy, the value of each variable that the code reads, and the generators among those.
 - weights: the bytes of arrays and tensors, to which both refer.
 """
@@ -13,100 +13,89 @@ import contextlib
 import functools
 import gc
 import io
-import itertools
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 from gymnasium import Space
 
-from shmvec.collect.policies.overlap import keeping_views
-from shmvec.collect.policies.reach import CODE, Variable, all_variables, is_library
-from shmvec.collect.policies.tensors import reduce_module
-from shmvec.collect.policies.watch import Watch
-from shmvec.collect.policies.weights import find_weights
-from shmvec.collect.randomness import Streams, is_generator, reseed
-from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
-from shmvec.engine.session import Session
+from shmvec.context.ownership import is_library
 from shmvec.ipc.codec import RequestPickler, WorkerCodec
-from shmvec.ipc.descriptors import Descriptor
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
+from shmvec.policy.generators import is_generator, reseed
+from shmvec.policy.overlap import keeping_views
+from shmvec.policy.pickling import reduce_torch, same
+from shmvec.policy.referenced_variables import CODE, Variable, all_variables, is_library_class
+from shmvec.policy.watch import Watch
+from shmvec.policy.weights import find_weights
 
 _CODE, _WEIGHTS = range(2)
 _tables: ContextVar[tuple[Sequence[Any], Sequence[Array]]] = ContextVar("tables")  # While unpickling.
-_versions = itertools.count()
 _CachedFunction = type(functools.cache(len))
 
 
-class Snapshot:
-    """Pass it to a task as an argument, and `descriptor` as the task's first descriptor."""
-
-    def __init__(self, policy: Any) -> None:
-        weights = _Weights()
-        try:
-            data = _pickle_data(policy, weights)
-            self._code: tuple[list[Any], list[Variable]] | None = data.code, data.variables
-            code = io.BytesIO()
-            _CodePickler(code, weights).dump_request(self._code)
-        except _CachedWeightsError as error:
-            raise TypeError(str(error)) from None
-        except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
-            raise TypeError(
-                f"the policy cannot be sent to the workers: {error}. It goes with all that it refers to, so "
-                "let it refer to the network alone, not to a trainer, a pool or an open file"
-            ) from error
-        parts = [code.getvalue(), data.file.getvalue(), *pickle_apart(keeping_views(weights.arrays))]
-        shared = SharedBuffers.write(parts, "the policy")
-        self.descriptor: Descriptor = shared.descriptor
-        self._spans, self._version = shared.spans, next(_versions)
-        homes = {each.__name__ if isinstance(each, ModuleType) else each.__module__ for each in data.code}
-        #: Installed modules that a worker needs, and may take long to import.
-        self.libraries = sorted(filter(is_library, homes | weights.libraries))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_spans": self._spans, "_version": self._version, "_code": None}
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # A worker in the caller's process shares the code: loading it would redefine classes.
-
-    def copy(self, session: Session, streams: Streams) -> contextlib.AbstractContextManager[Any]:
-        """A fresh copy of the policy, with its generators seeded from `streams`. Inside the `with`, the
-        variables that its code reads hold copies too, so that nothing outlasts the episode."""
-        copiers: dict[int, _Copier] = session.state.setdefault(Snapshot, {})
-        if self._version not in copiers:
-            copiers.clear()
-            copiers[self._version] = _Copier(SharedBuffers(session.descriptors[0], self._spans), self._code)
-        return copiers[self._version].lend(streams)
+class Code(NamedTuple):
+    objects: list[Any]  #: Functions, classes and modules.
+    variables: list[Variable]
 
 
-class _Copier:
+class Snapshot(NamedTuple):
+    code: Code
+    pickled_code: bytes
+    data: bytes
+    weights: list[Any]  #: Arrays, or what pickles as one. They are the policy's own, not copies.
+    libraries: list[str]  #: Installed modules that a worker needs, and may take long to import.
+
+
+def take_snapshot(policy: Any) -> Snapshot:
+    """Raises TypeError if the policy cannot be pickled."""
+    weights = _Weights()
+    try:
+        data = _pickle_data(policy, weights)
+        code, file = Code(data.code, data.variables), io.BytesIO()
+        _CodePickler(file, weights).dump_request(code)
+    except _CachedWeightsError as error:
+        raise TypeError(str(error)) from None
+    except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"the policy cannot be sent to the workers: {error}. It goes with all that it refers to, so "
+            "let it refer to the network alone, not to a trainer, a pool or an open file"
+        ) from error
+    homes = {each.__name__ if isinstance(each, ModuleType) else each.__module__ for each in data.code}
+    libraries = sorted(filter(is_library, homes | weights.libraries))
+    return Snapshot(code, file.getvalue(), data.file.getvalue(), keeping_views(weights.arrays), libraries)
+
+
+def load_code(pickled_code: bytes, weights: Sequence[Array]) -> Code:
+    with _unpickling((), weights):
+        code: Code = WorkerCodec().loads(pickled_code)
+    return code
+
+
+class Copier:
     """A worker's side of one snapshot. It lends the same copy for as long as episodes leave it unchanged."""
 
-    def __init__(self, shared: SharedBuffers, code: tuple[list[Any], list[Variable]] | None) -> None:
-        if code is None:
-            pickled, _, *weights = shared.copies()
-            with _unpickling((), unpickle_apart(weights)):
-                code = WorkerCodec().loads(bytes(pickled))
-        self._shared, self._code, self._variables = shared, code[0], code[1]
+    def __init__(self, code: Code, read: Callable[[], tuple[Any, Sequence[Array]]]) -> None:
+        """`read()` gives the snapshot's data, and a new copy of its weights."""
+        self._read, (self._code, self._variables) = read, code
         self._first: list[Any] | None = self._load()
         self._watch = Watch(self._first, self._code)
-        own = (
-            each for each in self._code if not (isinstance(each, ModuleType) or is_library(each.__module__))
-        )
-        self._attributes = [(each, set(vars(each))) for each in own]
+        self._attributes = [(each, set(vars(each))) for each in self._code if _is_own_code(each)]
 
     @contextlib.contextmanager
-    def lend(self, streams: Streams) -> Iterator[Any]:
+    def lend(self, seed_of: Callable[[int], int]) -> Iterator[Any]:
+        """A fresh copy of the policy, whose generator i has the seed `seed_of(i)`. Inside the `with`, the
+        variables that its code reads hold copies too, so that nothing outlasts the episode."""
         first, self._first = self._first, None
         policy, *values, generators = first or self._load()
         for index, generator in enumerate(generators):
-            reseed(generator, streams.seed_of("policy", index))
+            reseed(generator, seed_of(index))
         before = [variable.get() for variable in self._variables]
         try:
             for variable, value in zip(self._variables, values, strict=True):
@@ -122,10 +111,16 @@ class _Copier:
             self._first = first
 
     def _load(self) -> list[Any]:
-        _, data, *weights = self._shared.copies()
-        with _unpickling(self._code, unpickle_apart(weights)):
+        data, weights = self._read()
+        with _unpickling(self._code, weights):
             load = pickle.Unpickler(io.BytesIO(data)).load
             return [load() for _ in range(len(self._variables) + 2)]
+
+
+def _is_own_code(code: Any) -> bool:
+    if isinstance(code, type):
+        return not is_library_class(code)
+    return not (isinstance(code, ModuleType) or is_library(code.__module__))
 
 
 @contextlib.contextmanager
@@ -173,7 +168,7 @@ class _Weights:
             parameter = type(value) is self._tensor_types[1]
             reduced = _tensor, (index, dtype, parameter, value.requires_grad, vars(value))
         else:
-            return reduce_module(value)
+            return reduce_torch(value)
         self.arrays.append(array)
         self._seen[id(value)] = value, reduced
         return reduced
@@ -206,8 +201,10 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._of_spaces: set[int] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        if value is _entry:
+        if value is _entry or value is same:
             return NotImplemented
+        if (reduced := self._weights.reduce(value)) is not NotImplemented:
+            return reduced
         if isinstance(value, CODE):
             self.code.append(value)
             return _entry, (_CODE, len(self.code) - 1)
@@ -217,7 +214,7 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.generators.append(value)
             if isinstance(value, Space):  # It makes its generator on first use, which must change nothing.
                 self._of_spaces.add(id(value._np_random))
-        return self._weights.reduce(value)
+        return NotImplemented
 
 
 def _check_cache(function: Any) -> None:
@@ -237,7 +234,7 @@ class _CachedWeightsError(Exception):
 
 
 def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
-    """The policy, the value of each variable in reach, and the generators among all that.
+    """The policy, the value of each referenced variable, and the generators among all that.
 
     A variable that cannot be pickled and holds no weights, such as a module's lock, is left to the
     worker's own import. A failure spoils the pickler, so that means starting over.

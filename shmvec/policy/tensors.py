@@ -1,8 +1,8 @@
 """Between numpy and torch. Nothing here imports torch before the user has."""
 
-import io
 import sys
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,15 @@ from shmvec.layout.tree import Array
 
 def is_torch_module(value: Any) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
+
+
+def uncompiled(value: Any) -> Any:
+    """What `torch.compile` was given, if `value` is a function that it returned; else `value`."""
+    marks = vars(value) if type(value) is FunctionType else {}
+    # A decorator copies the marks to its own wrapper, but the id then tells.
+    if marks.get("_torchdynamo_wrapper_id") != id(value) or marks.get("_torchdynamo_disable"):
+        return value
+    return uncompiled(marks["_torchdynamo_orig_callable"])
 
 
 def copy_to_numpy(value: Any) -> Array:
@@ -62,17 +71,3 @@ def _as_tensors(obs: Any, module: Any, like: Any, add_batch: bool, keep_integers
     elif kind == "i" and any(isinstance(part, torch.nn.Embedding) for part in module.modules()):
         dtype = torch.int64
     return tensor if tensor.dtype is dtype and like.is_cpu else tensor.to(like.device, dtype)
-
-
-def reduce_module(value: Any) -> Any:
-    """For a pickler's `reducer_override`: scripted and parametrized modules refuse the usual way."""
-    if not is_torch_module(value):
-        return NotImplemented
-    torch = sys.modules["torch"]
-    if isinstance(value, torch.jit.ScriptModule):
-        torch.jit.save(value, file := io.BytesIO())
-        file.seek(0)
-        return torch.jit.load, (file, "cpu")
-    if torch.nn.utils.parametrize.is_parametrized(value):
-        return object.__new__, (type(value),), vars(value)
-    return NotImplemented

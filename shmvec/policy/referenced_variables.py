@@ -1,26 +1,23 @@
-"""Where code keeps data: the closures, defaults, globals and class attributes that it can reach."""
+"""The variables that code refers to: closures, defaults, globals and class attributes.
+
+cloudpickle sends imported code by name, without these, and cannot put new values into code that a worker
+already has. So they are listed here, and travel as data.
+"""
 
 import contextlib
 import dis
 import enum
 import functools
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from shmvec.context.ownership import is_library
+from shmvec.policy.tensors import uncompiled
+
 CODE = FunctionType, type, ModuleType
 UNSET = object()
-
-_LIBRARY_FOLDERS = (
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    str(Path(__file__).parents[2]),
-)
 
 
 class Variable(NamedTuple):
@@ -61,18 +58,11 @@ class Variable(NamedTuple):
         return self.owner.__closure__[self.owner.__code__.co_freevars.index(self.name)]
 
 
-def is_library(module_name: str | None) -> bool:
-    """Whether a module is installed code, as opposed to the user's own."""
-    if module_name == "__main__" or (module := sys.modules.get(module_name or "")) is None:
+def is_library_class(cls: type) -> bool:
+    """A class that `exec` defined in a scope without a name has "builtins" as its module."""
+    if cls.__module__ == "builtins" and any(type(member) is FunctionType for member in vars(cls).values()):
         return False
-    return _is_library_file(module.__name__, vars(module).get("__file__"))
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_library_file(name: str, file: str | None) -> bool:
-    if file is None:
-        return name.partition(".")[0] in (*sys.stdlib_module_names, "torch")
-    return any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    return is_library(cls.__module__)
 
 
 def variables(code: Any) -> Iterator[tuple[Variable, Any]]:
@@ -101,9 +91,9 @@ def all_variables(code: Sequence[Any]) -> Iterator[tuple[Variable, Any]]:
 def _used_names(code: Any) -> Iterator[str]:
     functions = [code]
     if isinstance(code, type):
-        own = (base for base in code.__mro__ if not is_library(base.__module__))
+        own = (base for base in code.__mro__ if not is_library_class(base))
         functions = [part for base in own for value in vars(base).values() for part in _functions(value)]
-    for function in functions:
+    for function in map(uncompiled, functions):
         if isinstance(function, FunctionType) and not is_library(function.__globals__.get("__name__")):
             yield from (name for name in _names(function.__code__)[1] if not name.startswith("__"))
 
@@ -123,7 +113,7 @@ def _with_values(found: Iterator[Variable]) -> Iterator[tuple[Variable, Any]]:
 
 def _of_class(cls: type) -> Iterator[Variable]:
     for base in cls.__mro__:
-        if is_library(base.__module__) or issubclass(base, enum.Enum):
+        if is_library_class(base) or issubclass(base, enum.Enum):
             continue
         for name, value in list(vars(base).items()):
             if parts := _functions(value):
@@ -135,14 +125,14 @@ def _of_class(cls: type) -> Iterator[Variable]:
 
 def _of_function(function: Any, by_name: bool = False) -> Iterator[Variable]:
     """`by_name`: it is part of a class that other processes import, with globals of their own."""
-    if not isinstance(function, FunctionType):
+    if not isinstance(function := uncompiled(function), FunctionType):
         return
     code, home = function.__code__, function.__globals__.get("__name__")
     library = is_library(home)
     # A library's closure counts if it was made at run time, or decorates a function of the user's.
     if not library or "<locals>" in function.__qualname__ or not is_library(function.__module__):
         yield from (Variable(function, "cell", name) for name in code.co_freevars if name != "__class__")
-    if library or code.co_filename == "<string>":  # The latter is generated, as by `dataclass`.
+    if library or code.co_qualname.startswith("__create_fn__."):  # `dataclass` generated the latter.
         return
     for name in "__defaults__", "__kwdefaults__", *vars(function):
         if getattr(function, name) is not None and name not in ("__wrapped__", "__isabstractmethod__"):
@@ -172,6 +162,8 @@ def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals that code reads, and every name in it, nested code included."""
     read = [op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     every = list(code.co_names)
+    if "getattr" in read:  # As in `getattr(config, "RATE", 0.1)`.
+        every += [constant for constant in code.co_consts if isinstance(constant, str)]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner = _names(constant)

@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 
-from shmvec.collect.policies.overlap import keeping_views, without_views
+from shmvec.policy.overlap import keeping_views, without_views
 from tests.support import assert_same
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec.collect.policies.reach import is_library, variables
+from shmvec.policy.referenced_variables import is_library_class, variables
 
 #: Values that hold nothing, and that nothing can change in place.
 PLAIN = bool, int, float, str, NoneType, enum.Enum, np.number, np.bool_
@@ -43,8 +43,14 @@ def parts(value: Any) -> Iterator[Part]:
         for variable, held in variables(value):  # A class and its base may each have one of a name.
             owner = getattr(variable.owner, "__qualname__", variable.owner.__name__)
             yield Part(variable.name, (owner, variable.kind, variable.name), held, variable.set)
-    elif not (isinstance(value, ModuleType) or f"{type(value).__module__}.".startswith(_CLOSED_PACKAGES)):
+    elif not (isinstance(value, ModuleType) or _is_closed(type(value))):
         yield from _attributes(value)
+
+
+def _is_closed(cls: type) -> bool:
+    return f"{cls.__module__}.".startswith(_CLOSED_PACKAGES) and (
+        cls.__module__ != "builtins" or is_library_class(cls)
+    )
 
 
 def _attributes(value: Any) -> Iterator[Part]:
@@ -54,7 +60,7 @@ def _attributes(value: Any) -> Iterator[Part]:
         yield Part(name, name, held, partial(operator.setitem, vars(value), name))
     for name, held in (in_slots or {}).items():
         yield Part(name, name, held, partial(object.__setattr__, value, name))
-    if not is_library(type(value).__module__):
+    if not is_library_class(type(value)):
         yield Part("", "__class__", type(value))
 
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from shmvec.collect.policies.tensors import forward, is_torch_module
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
+from shmvec.policy.tensors import forward, is_torch_module
 
 Outputs = Literal["probabilities", "logits", "gaussian"]
 

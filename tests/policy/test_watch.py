@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shmvec import torch_policy
-from shmvec.collect.policies.watch import Watch
+from shmvec.policy.watch import Watch
 
 
 class Policy:

@@ -1,13 +1,10 @@
 """Arrays that share memory, such as a flat vector of weights and each layer's view of it."""
 
-import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from shmvec.collect.policies.tensors import reduce_module
-from shmvec.ipc.codec import RequestPickler
 from shmvec.layout.arena import CACHE_LINE
 from shmvec.layout.tree import Array
 
@@ -27,17 +24,6 @@ def keeping_views(arrays: Sequence[Array]) -> list[Any]:
             _view(place, True)[...] = array
             result[index] = _PickledView(place, array.flags.writeable)
     return result
-
-
-def dumps_keeping_views(value: Any) -> bytes:
-    """As `ParentCodec.dumps`, but arrays that share memory still do once loaded, and any module pickles."""
-    finder = _ViewPickler({})
-    finder.dump_request(value)
-    pairs = zip(finder.arrays, keeping_views(finder.arrays), strict=True)
-    if views := {id(array): view for array, view in pairs if view is not array}:
-        (pickler := _ViewPickler(views)).dump_request(value)
-        return pickler.file.getvalue()
-    return finder.file.getvalue()
 
 
 def without_views(arrays: Sequence[Array]) -> list[Array]:
@@ -92,19 +78,3 @@ class _PickledView:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _view, self._args
-
-
-class _ViewPickler(RequestPickler):
-    def __init__(self, views: dict[int, _PickledView]) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file)
-        self.arrays: list[Array] = []
-        self._views = views
-
-    def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._views:
-            return self._views[id(value)].__reduce__()
-        if type(value) is np.ndarray and not value.dtype.hasobject:
-            self.arrays.append(value)
-        reduced = reduce_module(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced

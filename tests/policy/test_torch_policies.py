@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shmvec import EpisodeSampler, ParameterEvaluator, torch_policy
-from shmvec.collect.policies.weights import get_weights, set_weights
+from shmvec.policy.weights import get_weights, set_weights
 from tests.collect.episode_envs import Dice, assert_same_episodes, dice, vectors
 from tests.support import assert_same, run_script
 

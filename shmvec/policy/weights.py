@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.collect.policies.parts import Part, parts, walk
-from shmvec.collect.policies.tensors import assign, copy_to_numpy, is_torch_module
 from shmvec.layout.actions import as_array, is_tensor
+from shmvec.policy.parts import Part, parts, walk
+from shmvec.policy.tensors import assign, copy_to_numpy, is_torch_module
 
 
 def find_weights(policy: Any) -> dict[str, Any]:

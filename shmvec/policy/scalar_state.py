@@ -11,29 +11,29 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.collect.policies.parts import PLAIN, Part, parts, walk
-from shmvec.collect.policies.reach import is_library
-from shmvec.collect.policies.tensors import is_torch_module
-from shmvec.collect.policies.weights import manages_own_weights
-from shmvec.collect.torch_policies import TorchPolicy
+from shmvec.policy.parts import PLAIN, Part, parts, walk
+from shmvec.policy.referenced_variables import is_library_class
+from shmvec.policy.tensors import is_torch_module
+from shmvec.policy.torch_policies import TorchPolicy
+from shmvec.policy.weights import manages_own_weights
 
 #: The plain values of one policy, by the keys that lead to each.
-Knobs = dict[tuple[Any, ...], Any]
+ScalarState = dict[tuple[Any, ...], Any]
 
 _OPEN_TYPES = dict, list, tuple, SimpleNamespace, FunctionType, MethodType, partial, type, TorchPolicy
 
 
-def read_knobs(policy: Any) -> Knobs:
+def read_scalars(policy: Any) -> ScalarState:
     if manages_own_weights(policy):
         return {}
     return {path: value for path, value, _ in _places(policy) if isinstance(value, PLAIN)}
 
 
-def write_knobs(policy: Any, knobs: Knobs) -> None:
-    if knobs:
+def write_scalars(policy: Any, scalars: ScalarState) -> None:
+    if scalars:
         for path, _, write in list(_places(policy)):
-            if path in knobs:
-                write(knobs[path])
+            if path in scalars:
+                write(scalars[path])
 
 
 def _places(policy: Any) -> Iterator[tuple[tuple[Any, ...], Any, Callable[[Any], None]]]:
@@ -44,7 +44,7 @@ def _places(policy: Any) -> Iterator[tuple[tuple[Any, ...], Any, Callable[[Any],
 
 def _own_parts(value: Any) -> Iterable[Part]:
     """Those of the user's own code and objects, and of torch modules. A library's state is its own affair."""
-    if isinstance(value, _OPEN_TYPES) or is_torch_module(value) or not is_library(type(value).__module__):
+    if isinstance(value, _OPEN_TYPES) or is_torch_module(value) or not is_library_class(type(value)):
         return (part for part in parts(value) if _travels(part.key))
     return ()
 
@@ -54,7 +54,7 @@ def _travels(key: Any) -> bool:
     return all(map(_travels, key)) if type(key) is tuple else isinstance(key, PLAIN)
 
 
-class KnobWatch:
+class ScalarTracker:
     """Tells which plain values of the local policy its copies are to take."""
 
     def __init__(self, policy: Any) -> None:
@@ -62,12 +62,12 @@ class KnobWatch:
         # policy, so they travel only once they have been changed.
         self._untouched = {
             path: value
-            for path, value in read_knobs(policy).items()
+            for path, value in read_scalars(policy).items()
             if not isinstance(value, float | np.floating)
         }
 
-    def read(self, policy: Any) -> Knobs:
-        now = read_knobs(policy)
+    def read(self, policy: Any) -> ScalarState:
+        now = read_scalars(policy)
         self._untouched = {
             path: value for path, value in self._untouched.items() if (path, value) in now.items()
         }

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.collect.policies.overlap import without_views
-from shmvec.collect.policies.tensors import assign, is_torch_module
-from shmvec.collect.policies.weights import find_weights, manages_own_weights
-from shmvec.collect.torch_policies import as_policy
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
+from shmvec.policy.overlap import without_views
+from shmvec.policy.tensors import assign, is_torch_module
+from shmvec.policy.torch_policies import as_policy
+from shmvec.policy.weights import find_weights, manages_own_weights
 
 
 def vector_size(policy: Any) -> int | None:

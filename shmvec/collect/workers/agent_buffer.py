@@ -11,7 +11,7 @@ from shmvec.errors import MisfitError
 from shmvec.layout.tree import Array, Tree
 
 
-class Lane:
+class AgentBuffer:
     """Steps are kept a batch at a time, and sorted out by env only once, at the end of a sample."""
 
     def __init__(self, agent_id: Hashable, policy_id: Hashable, obs_tree: Tree, count: int) -> None:
@@ -47,8 +47,8 @@ class Lane:
             self._finals[row].append(take_rows(obs, [position]))
         self.t[rows] = 0
 
-    def harvest(self, worker_index: int, version: int) -> Iterator[Fragment]:
-        """A fragment for each env in which the agent has acted since the last harvest."""
+    def take_fragments(self, worker_index: int, version: int) -> Iterator[Fragment]:
+        """A fragment for each env in which the agent has acted since the last call."""
         if not self._batches:
             return
         steps, infos, finals = join(self._batches), self._infos, self._finals

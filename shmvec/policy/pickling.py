@@ -1,0 +1,67 @@
+"""How a policy is pickled: as cloudpickle does it, but for the torch objects that refuse that."""
+
+import io
+import sys
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from shmvec.ipc.codec import RequestPickler
+from shmvec.layout.tree import Array
+from shmvec.policy.overlap import keeping_views
+from shmvec.policy.tensors import is_torch_module, uncompiled
+
+
+def reduce_torch(value: Any) -> Any:
+    """For a pickler's `reducer_override`. Takes compiled functions, and scripted or parametrized modules."""
+    if type(value) is FunctionType and (source := uncompiled(value)) is not value:
+        # Compiled code cannot be pickled, and compiling it again for each snapshot would take seconds.
+        return NotImplemented if _is_importable(value) else (same, (source,))
+    if not is_torch_module(value):
+        return NotImplemented
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.jit.ScriptModule):
+        torch.jit.save(value, file := io.BytesIO())
+        file.seek(0)
+        return torch.jit.load, (file, "cpu")
+    if torch.nn.utils.parametrize.is_parametrized(value):
+        return object.__new__, (type(value),), vars(value)
+    return NotImplemented
+
+
+def same(value: Any) -> Any:
+    """Lets one object be pickled as another."""
+    return value
+
+
+def _is_importable(function: FunctionType) -> bool:
+    module = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
+    return getattr(module, function.__qualname__, None) is function
+
+
+def dumps_keeping_views(value: Any) -> bytes:
+    """As `ParentCodec.dumps`, but arrays that share memory still do once loaded, and any module pickles."""
+    finder = _ViewPickler({})
+    finder.dump_request(value)
+    pairs = zip(finder.arrays, keeping_views(finder.arrays), strict=True)
+    if views := {id(array): view for array, view in pairs if view is not array}:
+        (pickler := _ViewPickler(views)).dump_request(value)
+        return pickler.file.getvalue()
+    return finder.file.getvalue()
+
+
+class _ViewPickler(RequestPickler):
+    def __init__(self, views: dict[int, Any]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.arrays: list[Array] = []
+        self._views = views
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._views:
+            return self._views[id(value)].__reduce__()
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            self.arrays.append(value)
+        reduced = reduce_torch(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
