@@ -10,6 +10,7 @@ import numpy as np
 
 from shmvec.collect.exploration import Explorer
 from shmvec.collect.randomness import Streams
+from shmvec.collect.torch_seeding import run_seeding_torch
 from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
 from shmvec.errors import MisfitError
@@ -39,11 +40,8 @@ def with_env(session: Session, row: int, name: str, function: Callable[[Any], T]
     """`function(env)`. What it raises names the env, and `name` for what was being done."""
 
     def run(env: Any) -> T:
-        had_torch = "torch" in sys.modules
         try:
-            result = function(env)
-            # If torch was imported on the way, it was too late to be seeded.
-            return result if had_torch or "torch" not in sys.modules else function(env)
+            return function(env) if "torch" in sys.modules else run_seeding_torch(function, env)
         except Exception as error:
             error.add_note(f"In {name}.")
             raise

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmvec.collect.torch_seeding import seed_torch
 from shmvec.engine.options import check_integer
 from shmvec.policy.generators import reseed
 
@@ -49,12 +50,11 @@ class Streams(NamedTuple):
         return derive_seed(*self, *stream)
 
     def seed_surroundings(self, env: Any, phase: str) -> None:
-        """Seed `random`, `np.random`, torch if it is loaded, and the env's spaces."""
+        """Seed `random`, `np.random`, torch, and the env's spaces."""
         seeds = _hash(*self, phase)
         random.seed(seeds[0])
         np.random.seed(seeds[1] >> 32)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seeds[2])
+        seed_torch(seeds[2])
         reseed(env.observation_space, seeds[3])
         reseed(env.action_space, seeds[4])
 

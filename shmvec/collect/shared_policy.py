@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
 from shmvec.collect.randomness import Streams
 from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
+from shmvec.collect.startup import starting_up
 from shmvec.engine.session import Session
 from shmvec.layout.tree import Array
 from shmvec.policy.snapshot import Code, Copier, Snapshot, load_code
@@ -18,12 +21,13 @@ _versions = itertools.count()
 class SharedPolicy:
     """Pass it to a task as an argument, and `descriptor` as the task's first descriptor."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, start_timeout: float | None) -> None:
         parts = [snapshot.pickled_code, snapshot.data, *pickle_apart(snapshot.weights)]
         shared = SharedBuffers.write(parts, "the policy")
         self.descriptor, self._spans = shared.descriptor, shared.spans
         self._code: Code | None = snapshot.code
         self._version = next(_versions)
+        self._libraries, self._start_timeout = snapshot.libraries, start_timeout
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"descriptor": None, "_code": None}
@@ -40,6 +44,9 @@ class SharedPolicy:
         return copiers[self._version].lend(functools.partial(streams.seed_of, "policy"))
 
     def _load(self, session: Session) -> Copier:
+        if not sys.modules.keys() >= set(self._libraries):  # The policy has been replaced since the start.
+            with starting_up(session.beat, self._start_timeout):
+                import_libraries(self._libraries)
         shared = SharedBuffers(session.descriptors[0], self._spans)
 
         def read() -> tuple[memoryview, Sequence[Array]]:
@@ -47,3 +54,9 @@ class SharedPolicy:
             return data, unpickle_apart(weights)
 
         return Copier(self._code or load_code(bytes(shared.views()[0]), read()[1]), read)
+
+
+def import_libraries(names: Sequence[str]) -> None:
+    for name in names:
+        with contextlib.suppress(ImportError):  # If it is needed after all, loading the policy says so.
+            importlib.import_module(name)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +9,13 @@ from gymnasium import Space
 
 from shmvec.collect.play import Trees
 from shmvec.collect.randomness import GlobalStreams, check_seed
-from shmvec.collect.shared_policy import SharedPolicy
+from shmvec.collect.shared_policy import SharedPolicy, import_libraries
 from shmvec.engine.engine import Engine
 from shmvec.engine.options import Options, check_integer
 from shmvec.engine.owner import EngineOwner
 from shmvec.ipc import linux
 from shmvec.policy.snapshot import Snapshot, take_snapshot
+from shmvec.policy.staleness import ChangeWarner
 
 MOST_TRIALS = 10_000_000  # In one call. Their results would not fit in memory long before there were more.
 
@@ -44,6 +44,7 @@ class TrialRunner(EngineOwner):
         workers = Options.parse(options).num_workers
         if num_envs is None:
             num_envs = linux.usable_cores() if workers is None else max(workers, 1)
+        self._caches = ChangeWarner("call the cached function once, and let the policy hold the result")
         libraries = [] if policy is None else self._snapshot(policy).libraries
         factory = functools.partial(_build_env, env_fn, libraries)
         self._engine = engine = Engine([factory] * check_integer("num_envs", num_envs, 1), options)
@@ -57,15 +58,15 @@ class TrialRunner(EngineOwner):
     def _snapshot(self, policy: Any) -> Snapshot:
         if not callable(policy) or isinstance(policy, type):
             raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
-        return take_snapshot(policy)
+        snapshot = take_snapshot(policy)
+        self._caches.check(snapshot.cached)
+        return snapshot
 
     def _share(self, policy: Any) -> SharedPolicy:
-        return SharedPolicy(self._snapshot(policy))
+        return SharedPolicy(self._snapshot(policy), self._engine.options.start_timeout)
 
 
 def _build_env(env_fn: Callable[[], Any], libraries: Sequence[str]) -> Any:
     """Slow imports belong under `start_timeout`, not under the first step's."""
-    for name in libraries:
-        with contextlib.suppress(ImportError):  # If it is needed after all, loading the policy says so.
-            importlib.import_module(name)
+    import_libraries(libraries)
     return env_fn()

@@ -1,4 +1,4 @@
-"""How a policy is pickled: as cloudpickle does it, but for the torch objects that refuse that."""
+"""How a policy is pickled: as cloudpickle does it, and with what that misses of torch and JAX."""
 
 import io
 import sys
@@ -9,6 +9,7 @@ import numpy as np
 
 from shmvec.ipc.codec import RequestPickler
 from shmvec.layout.tree import Array
+from shmvec.policy.jax_values import pytree_functions, register_pytree
 from shmvec.policy.overlap import keeping_views
 from shmvec.policy.tensors import is_torch_module, uncompiled
 
@@ -40,6 +41,26 @@ def _is_importable(function: FunctionType) -> bool:
     return getattr(module, function.__qualname__, None) is function
 
 
+class PolicyPickler(RequestPickler):
+    """Writes what `WorkerCodec.loads` reads. A class that goes by value stays a pytree node for JAX."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if (reduced := reduce_torch(value)) is NotImplemented:
+            reduced = super().reducer_override(value)
+        if reduced is NotImplemented or not isinstance(value, type):
+            return reduced
+        if (functions := pytree_functions(value)) is None or len(reduced) < 6:  # NoneType has no state.
+            return reduced
+        make, args, state, _, _, set_state = reduced
+        return make, args, (set_state, state, functions), None, None, _set_pytree_class_state
+
+
+def _set_pytree_class_state(cls: type, packed: tuple[Any, ...]) -> None:
+    set_state, state, functions = packed
+    set_state(cls, state)
+    register_pytree(cls, functions)
+
+
 def dumps_keeping_views(value: Any) -> bytes:
     """As `ParentCodec.dumps`, but arrays that share memory still do once loaded, and any module pickles."""
     finder = _ViewPickler({})
@@ -51,7 +72,7 @@ def dumps_keeping_views(value: Any) -> bytes:
     return finder.file.getvalue()
 
 
-class _ViewPickler(RequestPickler):
+class _ViewPickler(PolicyPickler):
     def __init__(self, views: dict[int, Any]) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file)
@@ -63,5 +84,4 @@ class _ViewPickler(RequestPickler):
             return self._views[id(value)].__reduce__()
         if type(value) is np.ndarray and not value.dtype.hasobject:
             self.arrays.append(value)
-        reduced = reduce_torch(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+        return super().reducer_override(value)

@@ -10,10 +10,11 @@ import enum
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from shmvec.context.ownership import is_library
+from shmvec.policy.jax_values import jit_source
 from shmvec.policy.tensors import uncompiled
 
 CODE = FunctionType, type, ModuleType
@@ -102,12 +103,17 @@ def _functions(member: Any) -> list[Any]:
     """What may be the code of a method, a property or the like."""
     if not hasattr(type(member), "__get__"):
         return []
-    return [member, *(getattr(member, each, None) for each in ("__func__", "fget", "func"))]
+    return [
+        member,
+        jit_source(member),
+        *(getattr(member, each, None) for each in ("__func__", "fget", "func")),
+    ]
 
 
 def _with_values(found: Iterator[Variable]) -> Iterator[tuple[Variable, Any]]:
     for variable in found:
-        if (value := variable.get()) is not UNSET and type(value) is not object:  # A sentinel has no copy.
+        # A sentinel is compared by identity, so a copy would not do. UNSET is one.
+        if type(value := variable.get()) is not object and type(value).__module__ != "dataclasses":
             yield variable, value
 
 
@@ -129,8 +135,9 @@ def _of_function(function: Any, by_name: bool = False) -> Iterator[Variable]:
         return
     code, home = function.__code__, function.__globals__.get("__name__")
     library = is_library(home)
-    # A library's closure counts if it was made at run time, or decorates a function of the user's.
-    if not library or "<locals>" in function.__qualname__ or not is_library(function.__module__):
+    # A library's closure counts if it was made at run time, or decorates a function or object of the user's.
+    decorates = not is_library(function.__module__) or type(vars(function).get("__wrapped__")) is MethodType
+    if not library or decorates or "<locals>" in function.__qualname__:
         yield from (Variable(function, "cell", name) for name in code.co_freevars if name != "__class__")
     if library or code.co_qualname.startswith("__create_fn__."):  # `dataclass` generated the latter.
         return

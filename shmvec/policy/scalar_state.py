@@ -4,14 +4,13 @@ They are not weights, since nothing can write into them in place, but a copy tha
 differently from the policy that is being trained.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-import numpy as np
-
-from shmvec.policy.parts import PLAIN, Part, parts, walk
+from shmvec.policy.jax_values import jit_source
+from shmvec.policy.parts import PLAIN, Part, Way, keys_of, parts, walk
 from shmvec.policy.referenced_variables import is_library_class
 from shmvec.policy.tensors import is_torch_module
 from shmvec.policy.torch_policies import TorchPolicy
@@ -23,52 +22,36 @@ ScalarState = dict[tuple[Any, ...], Any]
 _OPEN_TYPES = dict, list, tuple, SimpleNamespace, FunctionType, MethodType, partial, type, TorchPolicy
 
 
+def find_scalars(policy: Any) -> dict[tuple[Any, ...], Way]:
+    """Each place that a plain value can be written to, whatever it holds now, by the keys that lead there."""
+    return {keys_of(way): way for way in walk(policy, _own_parts) if way[-1].write is not None}
+
+
 def read_scalars(policy: Any) -> ScalarState:
-    if manages_own_weights(policy):
-        return {}
-    return {path: value for path, value, _ in _places(policy) if isinstance(value, PLAIN)}
+    found = {} if manages_own_weights(policy) else find_scalars(policy)
+    return {path: way[-1].value for path, way in found.items() if isinstance(way[-1].value, PLAIN)}
 
 
-def write_scalars(policy: Any, scalars: ScalarState) -> None:
-    if scalars:
-        for path, _, write in list(_places(policy)):
-            if path in scalars:
-                write(scalars[path])
+def write_scalars(policy: Any, scalars: ScalarState) -> list[tuple[Any, ...]]:
+    """Returns the paths that the policy lacks."""
+    found = find_scalars(policy) if scalars else {}
+    for path, value in scalars.items():
+        if path in found and (write := found[path][-1].write) is not None:
+            write(value)
+    return [path for path in scalars if path not in found]
 
 
-def _places(policy: Any) -> Iterator[tuple[tuple[Any, ...], Any, Callable[[Any], None]]]:
-    for way in walk(policy, _own_parts):
-        if (write := way[-1].write) is not None:
-            yield tuple(part.key for part in way), way[-1].value, write
+def is_open(value: Any) -> bool:
+    """Whether its plain values are synced: it is code, a container, a torch module, or the user's own."""
+    if isinstance(value, _OPEN_TYPES) or is_torch_module(value) or jit_source(value) is not None:
+        return True
+    return not is_library_class(type(value))
 
 
 def _own_parts(value: Any) -> Iterable[Part]:
-    """Those of the user's own code and objects, and of torch modules. A library's state is its own affair."""
-    if isinstance(value, _OPEN_TYPES) or is_torch_module(value) or not is_library_class(type(value)):
-        return (part for part in parts(value) if _travels(part.key))
-    return ()
+    return (part for part in parts(value) if _travels(part.key)) if is_open(value) else ()
 
 
 def _travels(key: Any) -> bool:
     """Whether a copy of this key in another process is sure to equal it."""
     return all(map(_travels, key)) if type(key) is tuple else isinstance(key, PLAIN)
-
-
-class ScalarTracker:
-    """Tells which plain values of the local policy its copies are to take."""
-
-    def __init__(self, policy: Any) -> None:
-        # Floats may be initial weights, drawn at random. The others may describe the machine that built the
-        # policy, so they travel only once they have been changed.
-        self._untouched = {
-            path: value
-            for path, value in read_scalars(policy).items()
-            if not isinstance(value, float | np.floating)
-        }
-
-    def read(self, policy: Any) -> ScalarState:
-        now = read_scalars(policy)
-        self._untouched = {
-            path: value for path, value in self._untouched.items() if (path, value) in now.items()
-        }
-        return {path: value for path, value in now.items() if path not in self._untouched}

@@ -10,8 +10,6 @@ has three parts:
 """
 
 import contextlib
-import functools
-import gc
 import io
 import pickle
 import sys
@@ -25,19 +23,21 @@ import numpy as np
 from gymnasium import Space
 
 from shmvec.context.ownership import is_library
-from shmvec.ipc.codec import RequestPickler, WorkerCodec
+from shmvec.ipc.codec import WorkerCodec
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
 from shmvec.policy.generators import is_generator, reseed
+from shmvec.policy.jax_values import JITTED_TYPE
 from shmvec.policy.overlap import keeping_views
-from shmvec.policy.pickling import reduce_torch, same
+from shmvec.policy.pickling import PolicyPickler, reduce_torch, same
 from shmvec.policy.referenced_variables import CODE, Variable, all_variables, is_library_class
+from shmvec.policy.scalar_state import read_scalars
+from shmvec.policy.staleness import cached_weights, is_own_cache, refresh_traces, warn_stale
 from shmvec.policy.watch import Watch
 from shmvec.policy.weights import find_weights
 
 _CODE, _WEIGHTS = range(2)
 _tables: ContextVar[tuple[Sequence[Any], Sequence[Array]]] = ContextVar("tables")  # While unpickling.
-_CachedFunction = type(functools.cache(len))
 
 
 class Code(NamedTuple):
@@ -51,6 +51,7 @@ class Snapshot(NamedTuple):
     data: bytes
     weights: list[Any]  #: Arrays, or what pickles as one. They are the policy's own, not copies.
     libraries: list[str]  #: Installed modules that a worker needs, and may take long to import.
+    cached: dict[str, Any]  #: The arrays in the caches of its functions, which workers do not get.
 
 
 def take_snapshot(policy: Any) -> Snapshot:
@@ -69,7 +70,8 @@ def take_snapshot(policy: Any) -> Snapshot:
         ) from error
     homes = {each.__name__ if isinstance(each, ModuleType) else each.__module__ for each in data.code}
     libraries = sorted(filter(is_library, homes | weights.libraries))
-    return Snapshot(code, file.getvalue(), data.file.getvalue(), keeping_views(weights.arrays), libraries)
+    arrays = keeping_views(weights.arrays)
+    return Snapshot(code, file.getvalue(), data.file.getvalue(), arrays, libraries, data.cached)
 
 
 def load_code(pickled_code: bytes, weights: Sequence[Array]) -> Code:
@@ -86,6 +88,7 @@ class Copier:
         self._read, (self._code, self._variables) = read, code
         self._first: list[Any] | None = self._load()
         self._watch = Watch(self._first, self._code)
+        self._has_jit = any(getattr(each, "__name__", None) == JITTED_TYPE for each in self._code)
         self._attributes = [(each, set(vars(each))) for each in self._code if _is_own_code(each)]
 
     @contextlib.contextmanager
@@ -100,6 +103,8 @@ class Copier:
         try:
             for variable, value in zip(self._variables, values, strict=True):
                 variable.set(value)
+            if self._has_jit:
+                refresh_traces(policy)
             yield policy
         finally:
             for variable, value in zip(self._variables, before, strict=True):
@@ -107,6 +112,8 @@ class Copier:
             for owner, names in self._attributes:  # Those that the episode gave to a function or a class.
                 for name in vars(owner).keys() - names:
                     delattr(owner, name)
+            if self._has_jit:  # A trace may hold the episode's values, and be shared with the caller's code.
+                refresh_traces(policy)
         if first and self._watch.unchanged():
             self._first = first
 
@@ -178,7 +185,7 @@ def _is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not (tensor.is_quantized or tensor.is_meta)
 
 
-class _CodePickler(RequestPickler):
+class _CodePickler(PolicyPickler):
     def __init__(self, file: io.BytesIO, weights: _Weights) -> None:
         super().__init__(file)
         self._weights = weights
@@ -198,6 +205,7 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.variables: list[Variable] = []
         self.generators: list[Any] = []
         self._weights = weights
+        self.cached: dict[str, Any] = {}
         self._of_spaces: set[int] = set()
 
     def reducer_override(self, value: Any) -> Any:
@@ -208,25 +216,23 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CODE):
             self.code.append(value)
             return _entry, (_CODE, len(self.code) - 1)
-        if type(value) is _CachedFunction:
-            _check_cache(value)
+        if is_own_cache(value):
+            self._note_cache(value)
         if is_generator(value) and id(value) not in self._of_spaces:
             self.generators.append(value)
             if isinstance(value, Space):  # It makes its generator on first use, which must change nothing.
                 self._of_spaces.add(id(value._np_random))
         return NotImplemented
 
-
-def _check_cache(function: Any) -> None:
-    """A cached function goes by name, so each worker would fill a cache of its own, with a new network."""
-    if is_library(function.__module__):
-        return
-    weights = find_weights(gc.get_referents(function)).values()
-    if any(is_tensor(weight) and weight.requires_grad for weight in weights):
-        raise _CachedWeightsError(
-            f"the policy gets trainable weights from the cached function {function.__name__}, which each "
-            "worker would run again, and so miss your training; call it once, and let the policy hold that"
-        )
+    def _note_cache(self, function: Any) -> None:
+        """A cached function goes by name, so each worker fills a cache of its own."""
+        self.cached |= (weights := cached_weights(function))
+        if any(is_tensor(weight) and weight.requires_grad for weight in weights.values()):
+            raise _CachedWeightsError(
+                f"the policy gets trainable weights from the cached function {function.__name__}, which "
+                "each worker would run again, and so miss your training; call it once, and let the policy "
+                "hold that"
+            )
 
 
 class _CachedWeightsError(Exception):
@@ -254,6 +260,11 @@ def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
             except Exception as error:
                 if find_weights(value):
                     raise TypeError(f"{error}, in its variable {variable.name!r}") from error
+                if read_scalars(value):
+                    problem = f"cannot be pickled ({error}), so each worker uses its own import of it"
+                    warn_stale(
+                        [variable.name], problem, "keep the values that the policy reads apart from it"
+                    )
                 left_out.add(variable)
                 break
             pickler.variables.append(variable)

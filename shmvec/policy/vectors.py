@@ -11,17 +11,19 @@ import numpy as np
 
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.layout.tree import Array
+from shmvec.policy.jax_values import is_jax_array
 from shmvec.policy.overlap import without_views
+from shmvec.policy.staleness import refresh_traces
 from shmvec.policy.tensors import assign, is_torch_module
 from shmvec.policy.torch_policies import as_policy
-from shmvec.policy.weights import find_weights, manages_own_weights
+from shmvec.policy.weights import find_weights, is_immutable, manages_own_weights, set_weights
 
 
 def vector_size(policy: Any) -> int | None:
     """How many numbers a policy's weights are. None if it takes them as an argument, and so only it knows."""
     if _takes_vector(policy):
         return None
-    weights = _as_list(policy.get_weights()) if manages_own_weights(policy) else _trainable(policy)
+    weights = _as_list(policy.get_weights() if manages_own_weights(policy) else _trainable(policy))
     if not weights:
         raise TypeError(
             "the policy has no weights for a vector to fill; pass a function `policy(params, obs)`, a torch "
@@ -38,9 +40,14 @@ def with_vector(policy: Any, vector: Array) -> Callable[[Any], Any]:
         own = policy.get_weights()
         policy.set_weights(_shaped_like(own, _cut(vector, _as_list(own))))
     else:
-        weights = _trainable(policy)
-        for weight, piece in zip(weights, _cut(vector, weights), strict=True):
-            assign(weight, piece)
+        named = _trainable(policy)
+        pieces = dict(zip(named, _cut(vector, _as_list(named)), strict=True))
+        if any(map(is_jax_array, named.values())):
+            set_weights(policy, find_weights(policy) | pieces)
+        else:
+            for name, weight in named.items():
+                assign(weight, pieces[name])
+    refresh_traces(policy)
     return as_policy(policy)
 
 
@@ -57,18 +64,23 @@ def _takes_vector(policy: Any) -> bool:
     return False
 
 
-def _trainable(policy: Any) -> list[Any]:
-    """Torch parameters if there are any, so that buffers and constants stay; else all float arrays, each
-    piece of memory once."""
-    found = find_weights(policy).values()
+def _trainable(policy: Any) -> dict[str, Any]:
+    """Torch parameters if there are any, so that buffers and constants stay; else all writable float arrays,
+    each piece of memory once; else all float JAX arrays."""
+    found = find_weights(policy).items()
     torch = sys.modules.get("torch")
-    parameters = [weight for weight in found if torch and isinstance(weight, torch.nn.Parameter)]
-    if parameters:
+    if parameters := {name: w for name, w in found if torch and isinstance(w, torch.nn.Parameter)}:
         return parameters
-    floats = [w for w in found if (w.is_floating_point() if is_tensor(w) else w.dtype.kind == "f")]
-    arrays = [as_array(weight) for weight in floats]
-    whole = set(map(id, without_views(arrays)))
-    return [weight for weight, array in zip(floats, arrays, strict=True) if id(array) in whole]
+    floats = {name: as_array(w) for name, w in found if not is_immutable(w) and _holds_floats(w)}
+    whole = set(map(id, without_views(list(floats.values()))))
+    writable = {name: w for name, w in found if name in floats and id(floats[name]) in whole}
+    return writable or {name: w for name, w in found if is_jax_array(w) and _holds_floats(w)}
+
+
+def _holds_floats(weight: Any) -> bool:
+    if is_tensor(weight):
+        return bool(weight.is_floating_point())
+    return bool(weight.dtype.kind == "f" or (is_jax_array(weight) and weight.dtype.name == "bfloat16"))
 
 
 def _as_list(weights: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.layout.actions import is_tensor
+from shmvec.policy.jax_values import is_jax_array, jit_source
 
 _MOST_BYTES = 1 << 20  # Beyond this, comparing weights costs more than copying them.
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype)
@@ -75,6 +76,10 @@ class Watch:
             return tuple(value)
         if kind is slice:
             return value.start, value.stop, value.step
+        if is_jax_array(value) or kind.__module__ == "jax._src.pjit":  # The latter are `jit`'s options.
+            return ()
+        if (source := jit_source(value)) is not None:
+            return (source,)
         if kind is MethodType:
             return value.__self__, value.__func__
         if kind is functools.partial:

@@ -24,7 +24,8 @@ from shmvec.engine.options import Options
 from shmvec.engine.supervisor import CLOSE_SECONDS
 from shmvec.errors import EnvTimeoutError, UsageError, WorkerDiedError
 from shmvec.ipc.codec import WorkerCodec
-from shmvec.policy.scalar_state import ScalarState, write_scalars
+from shmvec.policy.scalar_state import ScalarState
+from shmvec.policy.updates import apply_scalars
 
 MOST_TRIES = 4  #: Of one call. What fails this many workers in a row will fail the next too.
 
@@ -261,7 +262,7 @@ def _build(beat: Callable[[], None], packed_settings: bytes, place: Place) -> Wo
 
 def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int, scalars: ScalarState) -> None:
     worker.set_weights({policy_id: weights}, version)
-    write_scalars(worker.policies[policy_id], scalars)
+    apply_scalars(worker.policies[policy_id], scalars)
 
 
 def _harvest(worker: Worker, statistics: Statistics, method: Callable[..., Any], *args: Any) -> Harvest:

@@ -15,6 +15,7 @@ from shmvec.collect.workers.tally import Tally
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Tree, shape_of
 from shmvec.policy import weights as policy_weights
+from shmvec.policy.staleness import refresh_traces
 
 
 class Worker:
@@ -79,6 +80,7 @@ class Worker:
         """Write `{policy_id: weights}` into the policies. Their version changes only if one is given."""
         for policy_id in self._settings.check_ids(weights, "weights"):
             policy_weights.set_weights(self.policies[policy_id], weights[policy_id])
+            refresh_traces(self.policies[policy_id])
             if version is not None:
                 self.weights_versions[policy_id] = version
 

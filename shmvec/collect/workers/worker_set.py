@@ -21,7 +21,7 @@ from shmvec.collect.workers.tally import EpisodeRecord, Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine.gate import exclusive
 from shmvec.engine.options import Options, check_integer
-from shmvec.policy.scalar_state import ScalarTracker
+from shmvec.policy.updates import ScalarTracker
 
 _NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps"
 
