@@ -170,7 +170,10 @@ class Scaling:
             for t in range(len(rewards)):
                 discounted = np.add(discounted, rewards[t], out=returns[t]) * kept[t]
             if not normalizer.frozen:
-                stats = stats.updated(returns)
+                try:
+                    stats = stats.updated(returns)
+                except NotFiniteError as error:
+                    raise _ruinous(error.row % len(discounted), "the discounted return", error) from None
             rewards = np.clip(rewards / math.sqrt(stats.var + EPSILON), -self._clip, self._clip)
         if not normalizer.frozen:
             obs = {leaf.path: self._counted[1][index] for index, leaf in self.leaves.items()}

@@ -94,8 +94,8 @@ class Driver(EngineOwner):
         self.acts["reset"] = np.ones(self.length, bool)
         #: A step that the policy has yet to answer. It outlasts an error, so that no transition is lost.
         self._unanswered: tuple[Columns, Columns] | None = None
-        #: Likewise the calls that the last step still owes, as ((env, transition), callback).
-        self._untold: Iterable[Any] = ()
+        #: Callbacks not yet run for the last step, as ((env, transition), callback).
+        self._pending_calls: Iterable[Any] = ()
 
     def _step(self, policy: Policy) -> int:
         """Returns how many episodes ended."""
@@ -114,12 +114,15 @@ class Driver(EngineOwner):
         if ended := int(np.count_nonzero(last)):
             for column in actions.values():
                 column[last] = np.zeros((), column.dtype)
-        self.carry, self.acts, self._unanswered = carry, actions | {"reset": last}, None
+        calls: Iterable[Any] = ()
         if self.callbacks:
             patchy = any(type(column) is list for column in logs.values())
             transitions = _transitions(obs | actions | outputs | logs, self.length, patchy)
-            self._untold = itertools.product(enumerate(transitions), self.callbacks)
-            self._announce()
+            calls = itertools.product(enumerate(transitions), self.callbacks)
+        actions["reset"] = last
+        # Python runs no signal handler between these stores, so the step is either unanswered or announced.
+        self.carry, self.acts, self._unanswered, self._pending_calls = carry, actions, None, calls
+        self._announce()
         return ended
 
     def _observe(self) -> tuple[Columns, Columns]:
@@ -181,9 +184,9 @@ class Driver(EngineOwner):
 
     def _announce(self) -> None:
         kwargs = self.kwargs
-        for (env, transition), callback in self._untold:
+        for (env, transition), callback in self._pending_calls:
             callback(transition, env, **kwargs)
-        self._untold = ()
+        self._pending_calls = ()
 
 
 class KeyClash(ValueError, AssertionError):

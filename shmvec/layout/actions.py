@@ -33,7 +33,12 @@ def as_array(value: Any) -> Array:
     """A list, an array or a tensor on any device as an array, perhaps of the same memory. Floats that numpy
     lacks become float32, which holds them exactly."""
     if not is_tensor(value):
-        return np.asarray(value)
+        try:
+            return np.asarray(value)
+        except (RuntimeError, TypeError):  # numpy refuses tensors in a list that it refuses by themselves.
+            if not isinstance(value, list | tuple):
+                raise
+            return np.asarray([as_array(item) for item in value])
     try:
         return np.asarray(value.numpy(force=True))
     except TypeError:

@@ -34,7 +34,7 @@ from shmvec.policy.referenced_variables import CODE, Variable, all_variables, is
 from shmvec.policy.scalar_state import read_scalars
 from shmvec.policy.staleness import cached_weights, is_own_cache, refresh_traces, warn_stale
 from shmvec.policy.watch import Watch
-from shmvec.policy.weights import find_weights
+from shmvec.policy.weights import find_weights, is_immutable
 
 _CODE, _WEIGHTS = range(2)
 _tables: ContextVar[tuple[Sequence[Any], Sequence[Array]]] = ContextVar("tables")  # While unpickling.
@@ -242,7 +242,7 @@ class _CachedWeightsError(Exception):
 def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
     """The policy, the value of each referenced variable, and the generators among all that.
 
-    A variable that cannot be pickled and holds no weights, such as a module's lock, is left to the
+    A variable that cannot be pickled and holds no writable weights, such as a module's lock, is left to the
     worker's own import. A failure spoils the pickler, so that means starting over.
     """
     left_out: set[Variable] = set()
@@ -258,9 +258,10 @@ def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
             except _CachedWeightsError:
                 raise
             except Exception as error:
-                if find_weights(value):
+                arrays = find_weights(value).values()
+                if not all(map(is_immutable, arrays)):
                     raise TypeError(f"{error}, in its variable {variable.name!r}") from error
-                if read_scalars(value):
+                if arrays or read_scalars(value):
                     problem = f"cannot be pickled ({error}), so each worker uses its own import of it"
                     warn_stale(
                         [variable.name], problem, "keep the values that the policy reads apart from it"

@@ -9,7 +9,7 @@ import pytest
 
 from shmvec import Normalizer, RolloutCollector, UsageError
 from tests.collect.rollout_reference import Serial, Walk, mapped, policy
-from tests.support import Counter, assert_same, counters
+from tests.support import Counter, Scripted, assert_same, counters
 
 VERSION_1 = Path(__file__).with_name("normalizer_v1.json")
 
@@ -169,3 +169,12 @@ def test_one_that_is_added_between_rollouts_counts_the_first_observations():
         envs.normalizer = normalizer = Normalizer()
         envs.collect(policy)
     assert {entry["count"] for entry in normalizer.state_dict()["observations"]} == {4 * (6 + 1)}
+
+
+def test_a_reward_that_overflows_the_statistics_names_its_env():
+    env_fns = [partial(Scripted, reward=reward) for reward in (0.0, 1e200, 0.0)]
+    with (
+        RolloutCollector(env_fns, 4, normalizer=Normalizer(observations=False), num_workers=0) as c,
+        pytest.raises(ValueError, match=r"^env 1: the discounted return: "),
+    ):
+        c.collect(lambda obs: [0, 0, 0])

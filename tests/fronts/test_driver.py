@@ -15,6 +15,7 @@ from gymnasium import spaces
 import shmvec
 from tests.envs.dialect_envs import DmWalk, Gym21, Modern
 from tests.fronts.embodied_envs import Corridor, Wrapped
+from tests.interrupts import Interrupter
 from tests.support import assert_same
 
 
@@ -285,3 +286,14 @@ def test_a_log_may_be_ragged_in_itself():
         log = recording(driver)
         driver(policy, steps=2)
     assert [transition["log/contacts"] for transition in log] == [[[1], [2, 3]]] * 2
+
+
+def test_an_interrupt_at_any_place_in_the_driver_leaves_no_gap_inside_an_episode():
+    interrupter, places = Interrupter("fronts/driver.py"), 0
+    with shmvec.Driver([partial(Corridor, 5)], False) as driver:
+        log = recording(driver)
+        while interrupter.run(lambda: driver(policy, steps=2)):
+            places += 1
+            driver(policy, steps=2)
+    steps = zip(column(log, "log/t"), column(log, "log/t")[1:], column(log, "is_first")[1:], strict=False)
+    assert places > 20 and all(first or after == before + 1 for before, after, first in steps)

@@ -90,11 +90,11 @@ def test_a_jitted_function_is_traced_again_only_when_its_constants_change(tmp_pa
 
 def test_the_sampler_and_the_evaluator_follow_jax_weights(tmp_path):
     source = """
-        params = {"w": jnp.ones(1)}
+        params = State(jnp.ones(1))
 
         @jax.jit
         def closed(obs):
-            return params["w"][0].astype(int)
+            return jax.tree.leaves(params)[0][0].astype(int)
 
         class Bound:
             def __init__(self):
@@ -102,7 +102,7 @@ def test_the_sampler_and_the_evaluator_follow_jax_weights(tmp_path):
 
             def _act(self, obs):
                 print("traced", flush=True)
-                return params["w"][0].astype(int)
+                return params.layers[0].astype(int)
 
             def __call__(self, obs):
                 return self.act(obs)
@@ -111,7 +111,7 @@ def test_the_sampler_and_the_evaluator_follow_jax_weights(tmp_path):
         for workers in 0, 1:
             with shmvec.EpisodeSampler(env, closed, num_workers=workers) as sampler:
                 for sampler.policy, weight in (closed, 2.0), (closed, 3.0), (Bound(), 4.0):
-                    params = {"w": jnp.full(1, weight)}
+                    params = State(jnp.full(1, weight))
                     print([int(episode.actions[0]) for episode in sampler.sample(3)])
             with shmvec.ParameterEvaluator(env, policy=closed, num_workers=workers) as evaluator:
                 print([int(info["action"]) for info in evaluator([[7], [4], [8]])[3]], closed(np.zeros(4)))

@@ -39,6 +39,7 @@ class DatasetWriter:
         self._data, self._infos = self.path / "data", infos
         self._trees = Tree(shape_of(observation_space), "obs"), Tree(shape_of(action_space), "actions")
         self._unfinished: dict[Hashable, list[Fragment]] = {}
+        self._writes = 0  # Calls of `write` that took effect.
         spaces = {}
         for name, space in ("observation_space", observation_space), ("action_space", action_space):
             episodes.check_space(space, name)
@@ -80,15 +81,16 @@ class DatasetWriter:
                     ended.append([*pieces, piece])
                 else:
                     unfinished[source] = [*pieces, piece]
-        self._commit(ended)
-        self._unfinished = unfinished
+        metadata = self._commit(ended)
+        # Until these stores, the same call may be made again: it writes over what this one has written.
+        self._metadata, self._unfinished, self._writes = metadata, unfinished, self._writes + 1
         return self.episodes_written
 
     def close(self) -> None:
         """Store the unfinished episodes as truncated ones, and let other writers in."""
         ended, self._unfinished, self._closed = list(self._unfinished.values()), {}, True
         try:
-            self._commit(ended)
+            self._metadata = self._commit(ended)
         finally:
             self._lock.close()
 
@@ -144,9 +146,10 @@ class DatasetWriter:
                 shard.unlink()
         return metadata
 
-    def _commit(self, ended: list[list[Fragment]]) -> None:
+    def _commit(self, ended: list[list[Fragment]]) -> dict[str, Any]:
+        """Store these episodes, and return the metadata that counts them."""
         if not ended:
-            return
+            return self._metadata
         first, steps, content = self.episodes_written, 0, io.BytesIO()
         names = [f"episode_{first + offset}" for offset in range(len(ended))]
         with h5py.File(content, "w", libver=files.LIBVER) as file:
@@ -164,8 +167,8 @@ class DatasetWriter:
                 for name in names:
                     index[name] = h5py.ExternalLink(shard, name)
         totals = {"total_episodes": first + len(ended), "total_steps": self._metadata["total_steps"] + steps}
-        files.write_metadata(self._data, self._metadata | totals)
-        self._metadata |= totals
+        files.write_metadata(self._data, metadata := self._metadata | totals)
+        return metadata
 
 
 def _split(fragment: Fragment) -> list[Fragment]:

@@ -98,8 +98,8 @@ class Crew:
         call = self._base.pack(Worker.apply, function, *args)
         return {worker: worker._submit(call) for worker in self.members}
 
-    def sample(self, first_ready: bool) -> list[Fragment]:
-        """An error or an interrupt loses nothing: what the others have sampled goes to the next call."""
+    def sample(self, first_ready: bool, into: list[Fragment]) -> None:
+        """Add fragments to `into`. After an error or an interrupt, the next call gets what was sampled."""
         for worker in self.members:
             if worker not in self._sampling:
                 self._sampling[worker] = worker._start_sample()
@@ -107,9 +107,9 @@ class Crew:
         futures.wait(self._sampling.values(), return_when=until)
         ready = [worker for worker in self.members if self._sampling[worker].done()]
         gather([self._sampling.pop(worker) for worker in ready if self._sampling[worker].exception()])
-        return [
-            fragment for worker in ready for fragment in worker._absorb(self._sampling.pop(worker).result())
-        ]
+        fragments = [each for worker in ready for each in worker._absorb(self._sampling[worker].result())]
+        self._sampling = {worker: due for worker, due in self._sampling.items() if worker not in ready}
+        into += fragments
 
     def stop(self) -> None:
         stop_all(self.everyone)

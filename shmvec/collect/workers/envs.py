@@ -15,6 +15,7 @@ from shmvec.engine.engine import Engine
 from shmvec.engine.results import Finals, Tables
 from shmvec.envs.dialects import adapt, lookup
 from shmvec.envs.multi_agent import ALIVE, TERMINATED, TRUNCATED, JointEnv
+from shmvec.errors import MisfitError
 from shmvec.layout.records import Rows
 from shmvec.layout.tree import Array, Tree
 
@@ -80,7 +81,7 @@ class WorkerEnvs:
         reached = obs = _arrays(tree, obs)
         if finals is not None:
             reached = map_leaves(np.copy, obs)
-            put_rows(reached, finals.positions, _arrays(tree, tree.stack(finals.obs)))
+            put_rows(reached, finals.positions, _arrays(tree, _stack_finals(tree, rows, finals)))
             for position, info in zip(finals.positions, finals.infos, strict=True):
                 infos[position] = info
         if self._agents is None:
@@ -110,6 +111,18 @@ def _outcome(agent: Hashable, k: int, joint: Any, out_of_steps: Array, infos: li
 
 def _arrays(tree: Tree, obs: Any) -> Any:
     return tree.nest(array_leaves(tree, obs))
+
+
+def _stack_finals(tree: Tree, rows: Array, finals: Finals) -> Any:
+    try:
+        return tree.stack(finals.obs)
+    except MisfitError:
+        for position, obs in zip(finals.positions, finals.obs, strict=True):
+            try:
+                tree.stack([obs])
+            except MisfitError as error:
+                raise MisfitError(f"env {rows[position]}: the final {error}") from None
+        raise
 
 
 def _read_infos(tables: Tables, rows: Rows, *flags: Array) -> tuple[list[Any], Finals | None]:

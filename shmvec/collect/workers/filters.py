@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from shmvec.layout.tree import Array
+from shmvec.collect.columns import blank
+from shmvec.layout.tree import Array, Tree, shape_of
 
 if TYPE_CHECKING:
     from shmvec.jit.stats import RunningStats
@@ -28,33 +29,42 @@ class Filters:
         news.statistics, self._fresh = self._fresh, {}
         return news
 
-    def merge(self, news: "Filters") -> None:
+    def merged(self, news: "Filters") -> Statistics:
+        """The statistics of both. Neither is changed."""
+        statistics = dict(self.statistics)
         for key, fresh in news.statistics.items():
-            _add(self.statistics, key, fresh)
+            _add(statistics, key, fresh)
+        return statistics
 
     def normalize(
-        self, policy_id: Hashable, space: Space[Any], obs: Any, learn: bool, name: str = "obs"
+        self, policy_id: Hashable, space: Space[Any], obs: Any, envs: Array | None = None, name: str = "obs"
     ) -> Any:
-        """`obs` of `space`, with each Box standardised. With `learn`, it first joins the statistics."""
+        """`obs` of `space`, with each Box standardised.
+
+        Given `envs`, the env of each row, `obs` first joins the statistics.
+        """
         if isinstance(space, spaces.Dict):
             parts = space.spaces.items()
-            return {k: self.normalize(policy_id, part, obs[k], learn, f"{name}[{k!r}]") for k, part in parts}
+            return {k: self.normalize(policy_id, part, obs[k], envs, f"{name}[{k!r}]") for k, part in parts}
         if isinstance(space, spaces.Tuple):
             return tuple(
-                self.normalize(policy_id, part, obs[i], learn, f"{name}[{i}]") for i, part in enumerate(space)
+                self.normalize(policy_id, part, obs[i], envs, f"{name}[{i}]") for i, part in enumerate(space)
             )
         return (
-            self._normalize_box((policy_id, name), space, obs, learn)
-            if isinstance(space, spaces.Box)
-            else obs
+            self._normalize_box((policy_id, name), space, obs, envs) if isinstance(space, spaces.Box) else obs
         )
 
-    def _normalize_box(self, key: tuple[Hashable, str], space: spaces.Box, obs: Any, learn: bool) -> Array:
-        from shmvec.jit.stats import RunningStats  # Here, as numba takes a worker half a second to load.
+    def _normalize_box(
+        self, key: tuple[Hashable, str], space: spaces.Box, obs: Any, envs: Array | None
+    ) -> Array:
+        from shmvec.jit.stats import NotFiniteError, RunningStats  # Here, as numba is slow to load.
 
         empty = RunningStats.empty(space.shape)
-        if learn:
-            batch = empty.updated(obs)
+        if envs is not None:
+            try:
+                batch = empty.updated(obs)
+            except NotFiniteError as error:
+                raise ValueError(f"env {envs[error.row]}: {key[1]}: {error}") from None
             _add(self.statistics, key, batch)
             _add(self._fresh, key, batch)
         return self.statistics.get(key, empty).normalize(obs, CLIP, _dtype(space))
@@ -86,6 +96,13 @@ class Filters:
             for policy_id, leaves in state.items()
             for name, stats in leaves.items()
         }
+
+
+def compile_filter(space: Space[Any]) -> None:
+    """Load numba and compile the kernels for this space, which can take seconds."""
+    scratch, obs = Filters(), blank(Tree(shape_of(space), "obs"), 1)
+    for _ in range(2):  # The second batch is merged with the first.
+        scratch.normalize(None, space, obs, np.zeros(1, int))
 
 
 def filtered_space(space: Space[Any]) -> Space[Any]:

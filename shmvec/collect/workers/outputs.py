@@ -19,6 +19,9 @@ class Outputs:
 
     def __init__(self) -> None:
         self._writers: dict[Hashable, DatasetWriter] = {}
+        self.pending: list[Fragment] = []  #: Sampled, but not yet returned to the user.
+        #: By policy id: its writer's count of writes before `pending`; None if the writer has refused that.
+        self._writes_before: dict[Hashable, int | None] = {}
 
     def open(self, path: str | os.PathLike[str], spaces: Spaces, several: bool, infos: bool) -> None:
         from shmvec.collect.datasets.writer import DatasetWriter
@@ -31,11 +34,27 @@ class Outputs:
     def episodes_written(self) -> int:
         return sum(writer.episodes_written for writer in self._writers.values())
 
-    def write(self, fragments: list[Fragment]) -> None:
-        for policy_id, writer in self._writers.items():
-            writer.write(fragment for fragment in fragments if fragment.policy_id == policy_id)
+    def deliver(self) -> list[Fragment]:
+        """Write the pending fragments, and return them. If this raises, they stay pending."""
+        for policy_id in self._writers:
+            self._write(policy_id)
+        fragments, self.pending, self._writes_before = self.pending, [], {}
+        return fragments
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for writer in self._writers.values():
+            for policy_id, writer in self._writers.items():
                 stack.callback(writer.close)
+                stack.callback(self._write, policy_id)
+
+    def _write(self, policy_id: Hashable) -> None:
+        """Write a policy's pending fragments, unless an earlier call has."""
+        writer = self._writers[policy_id]
+        if self._writes_before.setdefault(policy_id, writer._writes) != writer._writes:
+            return
+        try:
+            writer.write(fragment for fragment in self.pending if fragment.policy_id == policy_id)
+        except (TypeError, ValueError) as error:
+            self._writes_before[policy_id] = None  # It would refuse them again at every call.
+            error.add_note("The next sample() returns these fragments, and does not write them.")
+            raise

@@ -40,12 +40,14 @@ class WeightUpdate(NamedTuple):
     scalars: ScalarState
 
 
-class Harvest(NamedTuple):
+@dataclasses.dataclass
+class Harvest:
     """What a call returned, and what it sampled on the way."""
 
     result: Any
     news: Tally
     steps: int
+    counted: bool = False  #: Whether the set's totals include it.
 
 
 @dataclasses.dataclass
@@ -80,6 +82,7 @@ class RemoteWorker:
         self._wanted: dict[Hashable, WeightUpdate] = {}
         self._installed: dict[Hashable, WeightUpdate] = {}
         self._steps = self._deliveries = 0
+        self._own_sample: Future[Harvest] | None = None  #: That of a `sample` that was interrupted.
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"shmvec worker {place.index}", daemon=True)
         self._started: Future[Spaces] = self._enqueue(self._launch)
@@ -94,7 +97,16 @@ class RemoteWorker:
         return None if (host := self._host) is None else host.pid
 
     def sample(self) -> list[Fragment]:
-        return self._absorb(self._start_sample().result())  # type: ignore[no-any-return]
+        if self._own_sample is None:
+            self._own_sample = self._start_sample()
+        try:
+            harvest = self._own_sample.result()
+        except Exception:
+            self._own_sample = None
+            raise
+        fragments: list[Fragment] = self._absorb(harvest)
+        self._own_sample = None
+        return fragments
 
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
         return self.apply(Worker.get_weights, self._base.settings.check_ids(policies, "policies"))  # type: ignore[no-any-return]
@@ -124,8 +136,13 @@ class RemoteWorker:
         return self._submit(self._base.pack(Worker.sample))
 
     def _absorb(self, harvest: Harvest) -> Any:
-        self._base.tally.merge(harvest.news)
-        self._steps += harvest.steps
+        if not harvest.counted:
+            tally = self._base.tally
+            statistics = tally.filters.merged(harvest.news.filters)
+            # There is no call among these stores, so an interrupt lands before all of them or after.
+            tally.filters.statistics, harvest.counted = statistics, True
+            tally.episodes += harvest.news.episodes
+            self._steps += harvest.steps
         return harvest.result
 
     def _want(self, updates: Mapping[Hashable, WeightUpdate]) -> "Future[None]":

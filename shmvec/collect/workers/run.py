@@ -131,20 +131,21 @@ class Run:
             episode_ids=self._episode_ids[rows],
         )
         if len(last := (terminated | truncated).nonzero()[0]):
-            buffer.end(rows[last], self._filter(buffer, take_rows(outcome.obs, where[last]), learn=False))
+            buffer.end(rows[last], self._filter(buffer, take_rows(outcome.obs, where[last])))
 
     def _face(self, rows: Array, views: dict[Hashable, View]) -> None:
         for buffer in self._buffers:
             obs, alive = views[buffer.agent_id]
             if len(where := alive.nonzero()[0]):
                 obs = obs if len(where) == len(rows) else take_rows(obs, where)
-                buffer.face(rows[where], self._filter(buffer, obs, learn=True))
+                buffer.face(rows[where], self._filter(buffer, obs, rows[where]))
 
-    def _filter(self, buffer: AgentBuffer, obs: Any, learn: bool) -> Any:
+    def _filter(self, buffer: AgentBuffer, obs: Any, envs: Array | None = None) -> Any:
+        """Given the `envs` that `obs` comes from, the filter learns from it."""
         if self._settings.observation_filter is None:
             return obs
         return self._tally.filters.normalize(
-            buffer.policy_id, self._envs.spaces[buffer.agent_id][0], obs, learn
+            buffer.policy_id, self._envs.spaces[buffer.agent_id][0], obs, envs
         )
 
     def _begin_episodes(self, worker: "Worker", rows: Array) -> None:

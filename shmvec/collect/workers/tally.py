@@ -39,7 +39,3 @@ class Tally:
         news.episodes, self.episodes = self.episodes, news.episodes
         news.filters = self.filters.take_news()
         return news
-
-    def merge(self, news: "Tally") -> None:
-        self.episodes += news.episodes
-        self.filters.merge(news.filters)

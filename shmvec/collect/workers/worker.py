@@ -1,14 +1,16 @@
 """A worker: envs, copies of the policies, and what samples from the two. The same class runs everywhere."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.randomness import SEED_LIMIT, GlobalStreams, derive_seed
+from shmvec.collect.startup import starting_up
 from shmvec.collect.workers.agent_buffer import AgentBuffer
 from shmvec.collect.workers.envs import WorkerEnvs
-from shmvec.collect.workers.filters import filtered_space
+from shmvec.collect.workers.filters import compile_filter, filtered_space
 from shmvec.collect.workers.run import Run
 from shmvec.collect.workers.settings import Place, Settings, Spaces, alike, is_builder
 from shmvec.collect.workers.tally import Tally
@@ -49,6 +51,9 @@ class Worker:
                 self.action_spaces = {policy_id: pair[1] for policy_id, pair in self._spaces.items()}
                 self.policies = {key: self._build(key, policy) for key, policy in settings.policies.items()}
                 self._callbacks = settings.make_callbacks()
+            if settings.observation_filter and place.index:  # Now, or it would count as the first step.
+                for observation_space, _ in self._spaces.values():
+                    compile_filter(observation_space)
         except BaseException:
             self.stop()
             raise
@@ -106,7 +111,7 @@ class Worker:
         policy_id = self._only(policy_id)
         if self._settings.observation_filter is None:
             return obs
-        return self._tally.filters.normalize(policy_id, self._spaces[policy_id][0], obs, learn=False)
+        return self._tally.filters.normalize(policy_id, self._spaces[policy_id][0], obs)
 
     def stop(self) -> None:
         """Close the envs. The policies stay usable."""
@@ -127,7 +132,9 @@ class Worker:
             self._envs.engine.close()
             self._envs = self._run = None
         if self._envs is None:
-            self._envs = WorkerEnvs(self._settings, self._place, self._builds)
+            rebuilding = starting_up(self._beat, self._place.pool_options.get("start_timeout"))
+            with rebuilding if self._builds and self.worker_index else contextlib.nullcontext():
+                self._envs = WorkerEnvs(self._settings, self._place, self._builds)
             self._builds += 1
         return self._envs
 

@@ -145,11 +145,15 @@ class WorkerSet:
 
         With `first_ready`, only of those that are done first. The others go on, for a later call.
         """
-        if (source := self._inputs.draw()) is not None:
-            return source(max(len(self._crew.members), 1) * self._settings.envs_per_worker)
-        fragments = self._crew.sample(first_ready) if self._crew.members else self._local.sample()
-        self._outputs.write(fragments)
-        return fragments
+        pending = self._outputs.pending
+        if not pending:  # Otherwise the last call was interrupted, or could not write.
+            if (source := self._inputs.draw()) is not None:
+                return source(max(len(self._crew.members), 1) * self._settings.envs_per_worker)
+            if self._crew.members:
+                self._crew.sample(first_ready, pending)
+            else:
+                pending += self._local.sample()
+        return self._outputs.deliver()
 
     @exclusive
     def sync_weights(self, policies: Iterable[Hashable] | None = None) -> int:
