@@ -16,7 +16,7 @@ from shmvec.context.ownership import is_library
 from shmvec.layout.actions import as_array, is_tensor
 from shmvec.policy.jax_values import clear_traces, is_jax_array, jit_source
 from shmvec.policy.parts import PLAIN, Part, keys_of, name_of, parts, walk
-from shmvec.policy.scalar_state import find_scalars, is_open, read_scalars
+from shmvec.policy.scalar_state import ScalarState, is_open, read_scalars
 from shmvec.policy.tensors import is_torch_module
 from shmvec.policy.weights import find_weights, is_array
 
@@ -50,9 +50,9 @@ def warn_stale(names: list[str], problem: str, remedy: str) -> None:
     )
 
 
-def unsynced_values(policy: Any) -> dict[str, Any]:
+def unsynced_values(policy: Any, scalars: ScalarState) -> dict[str, Any]:
     """By name, the numbers and arrays of a policy that are neither weights nor scalar state."""
-    weights, scalars = set(map(id, find_weights(policy).values())), find_scalars(policy)
+    weights = set(map(id, find_weights(policy).values()))
     found: dict[str, Any] = {}
     for way in walk(policy, _all_parts):
         if isinstance(value := way[-1].value, PLAIN):
@@ -72,7 +72,8 @@ def _all_parts(value: Any) -> Iterable[Part]:
     if is_own_cache(value):
         return (Part(name, name, array) for name, array in cached_weights(value).items())
     if is_open(value):
-        return parts(value)
+        # Most of a torch module's attributes are empty dicts of hooks.
+        return (part for part in parts(value) if not isinstance(part.value, dict) or part.value)
     return (part for part in parts(value) if not f"{part.name}".startswith("_"))
 
 

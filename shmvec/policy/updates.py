@@ -26,9 +26,9 @@ class ScalarTracker:
 
     def read(self, policy: Any) -> ScalarState:
         """Warns of other values that have changed since the first call."""
-        if not manages_own_weights(policy):
-            self._warner.check(unsynced_values(policy))
         now = read_scalars(policy)
+        if not manages_own_weights(policy):
+            self._warner.check(unsynced_values(policy, now))
         self._untouched = {
             path: value for path, value in self._untouched.items() if (path, value) in now.items()
         }
