@@ -8,12 +8,14 @@ from typing import Any
 from gymnasium import Space
 
 from shmvec.collect.play import Trees
-from shmvec.collect.policies.snapshot import Snapshot
 from shmvec.collect.randomness import GlobalStreams, check_seed
+from shmvec.collect.shared_policy import SharedPolicy
 from shmvec.engine.engine import Engine
 from shmvec.engine.options import Options, check_integer
 from shmvec.engine.owner import EngineOwner
 from shmvec.ipc import linux
+from shmvec.policy.snapshot import Snapshot, take_snapshot
+from shmvec.policy.staleness import ChangeWarner
 
 MOST_TRIALS = 10_000_000  # In one call. Their results would not fit in memory long before there were more.
 
@@ -42,9 +44,11 @@ class TrialRunner(EngineOwner):
         workers = Options.parse(options).num_workers
         if num_envs is None:
             num_envs = linux.usable_cores() if workers is None else max(workers, 1)
-        libraries = [] if policy is None else snapshot_of(policy).libraries
-        factories = [functools.partial(env_fn)] * check_integer("num_envs", num_envs, 1)  # Each a Python env.
-        self._engine = engine = Engine(factories, options, libraries=libraries)
+        self._caches = ChangeWarner("call the cached function once, and let the policy hold the result")
+        libraries = [] if policy is None else self._snapshot(policy).libraries
+        factory = functools.partial(env_fn)  # So that a compiled env is built as a single one.
+        count = check_integer("num_envs", num_envs, 1)
+        self._engine = engine = Engine([factory] * count, options, libraries=libraries)
         self._gate = engine.gate
         self._trees = Trees(engine.obs_tree, engine.action_tree)
         self.observation_space, self.action_space = engine.specs[0][:2]
@@ -52,8 +56,12 @@ class TrialRunner(EngineOwner):
         inline = len(self.worker_pids) < len(engine.splits)
         self._own_streams = GlobalStreams(0) if inline else contextlib.nullcontext()
 
+    def _snapshot(self, policy: Any) -> Snapshot:
+        if not callable(policy) or isinstance(policy, type):
+            raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
+        snapshot = take_snapshot(policy)
+        self._caches.check(snapshot.cached)
+        return snapshot
 
-def snapshot_of(policy: Any) -> Snapshot:
-    if not callable(policy) or isinstance(policy, type):
-        raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
-    return Snapshot(policy)
+    def _share(self, policy: Any) -> SharedPolicy:
+        return SharedPolicy(self._snapshot(policy), self._engine.options.start_timeout)

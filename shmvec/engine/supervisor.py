@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+from shmvec.context.libraries import import_libraries
 from shmvec.engine import faults
 from shmvec.engine.factories import Factory, check_factories, common_block_factory
 from shmvec.engine.handles import InlineWiring, InlineWorker, ProcessWorker, Wiring, WorkerKilled
@@ -73,15 +74,16 @@ class Supervisor:
         most_workers: int | None = None,
         launcher: Launcher | None = None,
         first_worker: int = 0,
-        **launching: Any,
+        libraries: Sequence[str] = (),
+        session_codec: str = "shmvec.pickling.codec:WorkerCodec",
     ) -> None:
         """Start the workers and wait until every env is built.
 
-        `launching` are keywords of `Launcher`. Or several supervisors share one `launcher`, and number their
+        They import `libraries` first. Several supervisors may share one `launcher`, and number their
         workers from `first_worker`.
         """
         self._factories = factories = check_factories(env_fns)
-        self._options, self._first_worker = options, first_worker
+        self._options, self._first_worker, self._libraries = options, first_worker, libraries
         count = min(_worker_count(factories, options), most_workers or len(factories), len(factories))
         self._inline = {0} if count == 0 or options.caller_steps else set()
         self.splits = split_evenly(len(factories), max(count, 1))
@@ -99,7 +101,13 @@ class Supervisor:
                 if processes and launcher is None:
                     sweep_names()
                     needs_copies = len(factories) > len(self.splits) or options.restart == "env"
-                    self._launcher = Launcher(factories, options, needs_copies=needs_copies, **launching)
+                    self._launcher = Launcher(
+                        factories,
+                        options,
+                        needs_copies=needs_copies,
+                        libraries=libraries,
+                        session_codec=session_codec,
+                    )
                     self._launcher.start_template(processes, replaces=self.max_restarts > 0)
                 self._start(range(len(self.splits)))
             if not self.max_restarts:
@@ -184,6 +192,7 @@ class Supervisor:
         for index in sorted(indices, key=self._inline.__contains__):  # Processes build meanwhile.
             envs = self.splits[index]
             if index in self._inline:
+                import_libraries(self._libraries)
                 factories = self._factories[envs.start : envs.stop]
                 self.workers[index] = InlineWorker(factories, envs, self._options.worker_init)
             else:

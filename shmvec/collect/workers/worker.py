@@ -1,20 +1,23 @@
 """A worker: envs, copies of the policies, and what samples from the two. The same class runs everywhere."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.policies import weights as policy_weights
 from shmvec.collect.randomness import SEED_LIMIT, GlobalStreams, derive_seed
+from shmvec.collect.startup import starting_up
+from shmvec.collect.workers.agent_buffer import AgentBuffer
 from shmvec.collect.workers.envs import WorkerEnvs
-from shmvec.collect.workers.filters import filtered_space
-from shmvec.collect.workers.lane import Lane
+from shmvec.collect.workers.filters import compile_filter, filtered_space
 from shmvec.collect.workers.run import Run
 from shmvec.collect.workers.settings import Place, Settings, Spaces, alike, is_builder
 from shmvec.collect.workers.tally import Tally
 from shmvec.errors import UsageError
 from shmvec.layout.tree import Tree, shape_of
+from shmvec.policy import weights as policy_weights
+from shmvec.policy.staleness import refresh_traces
 
 
 class Worker:
@@ -48,6 +51,9 @@ class Worker:
                 self.action_spaces = {policy_id: pair[1] for policy_id, pair in self._spaces.items()}
                 self.policies = {key: self._build(key, policy) for key, policy in settings.policies.items()}
                 self._callbacks = settings.make_callbacks()
+            if settings.observation_filter and place.index:  # Now, or it would count as the first step.
+                for observation_space, _ in self._spaces.values():
+                    compile_filter(observation_space)
         except BaseException:
             self.stop()
             raise
@@ -79,6 +85,7 @@ class Worker:
         """Write `{policy_id: weights}` into the policies. Their version changes only if one is given."""
         for policy_id in self._settings.check_ids(weights, "weights"):
             policy_weights.set_weights(self.policies[policy_id], weights[policy_id])
+            refresh_traces(self.policies[policy_id])
             if version is not None:
                 self.weights_versions[policy_id] = version
 
@@ -104,7 +111,7 @@ class Worker:
         policy_id = self._only(policy_id)
         if self._settings.observation_filter is None:
             return obs
-        return self._tally.filters.normalize(policy_id, self._spaces[policy_id][0], obs, learn=False)
+        return self._tally.filters.normalize(policy_id, self._spaces[policy_id][0], obs)
 
     def stop(self) -> None:
         """Close the envs. The policies stay usable."""
@@ -125,7 +132,9 @@ class Worker:
             self._envs.engine.close()
             self._envs = self._run = None
         if self._envs is None:
-            self._envs = WorkerEnvs(self._settings, self._place, self._builds)
+            rebuilding = starting_up(self._beat, self._place.pool_options.get("start_timeout"))
+            with rebuilding if self._builds and self.worker_index else contextlib.nullcontext():
+                self._envs = WorkerEnvs(self._settings, self._place, self._builds)
             self._builds += 1
         return self._envs
 
@@ -164,13 +173,13 @@ class Worker:
         numbers = [(index - 1) * envs.count + row for row in range(envs.count)]
         base = derive_seed(settings.seed, "env", self._place.generation, self._runs)
         self._runs += 1
-        lanes = []
+        buffers = []
         for agent in envs.spaces:
             policy_id = settings.policy_of(agent)
             tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
-            lanes.append(Lane(agent, policy_id, tree, envs.count))
+            buffers.append(AgentBuffer(agent, policy_id, tree, envs.count))
         seeds = [(base + number) % SEED_LIMIT for number in numbers]
-        return Run(settings, envs, seeds, lanes, self._tally, self._callbacks)
+        return Run(settings, envs, seeds, buffers, self._tally, self._callbacks)
 
 
 def _copy_weights(policy: Any) -> Any:

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.policies.knobs import KnobWatch
 from shmvec.collect.randomness import check_seed
 from shmvec.collect.rewards import reward_bound
 from shmvec.collect.workers.crew import Crew, Resources, finish_apply
@@ -22,6 +21,7 @@ from shmvec.collect.workers.tally import EpisodeRecord, Tally
 from shmvec.collect.workers.worker import Worker
 from shmvec.engine.gate import exclusive
 from shmvec.engine.options import Options, check_integer
+from shmvec.policy.updates import ScalarTracker
 
 _NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps"
 
@@ -113,7 +113,7 @@ class WorkerSet:
             )
             cleanup.callback(self._local.stop)
             self._crew.spaces = self._crew.spaces or self._local._spaces
-            self._knobs = {key: KnobWatch(policy) for key, policy in self._local.policies.items()}
+            self._scalars = {key: ScalarTracker(policy) for key, policy in self._local.policies.items()}
             self._open_experience(output, output_infos)
             self._send_weights(list(policies))
         except BaseException:
@@ -145,11 +145,15 @@ class WorkerSet:
 
         With `first_ready`, only of those that are done first. The others go on, for a later call.
         """
-        if (source := self._inputs.draw()) is not None:
-            return source(max(len(self._crew.members), 1) * self._settings.envs_per_worker)
-        fragments = self._crew.sample(first_ready) if self._crew.members else self._local.sample()
-        self._outputs.write(fragments)
-        return fragments
+        pending = self._outputs.pending
+        if not pending:  # Otherwise the last call was interrupted, or could not write.
+            if (source := self._inputs.draw()) is not None:
+                return source(max(len(self._crew.members), 1) * self._settings.envs_per_worker)
+            if self._crew.members:
+                self._crew.sample(first_ready, pending)
+            else:
+                pending += self._local.sample()
+        return self._outputs.deliver()
 
     @exclusive
     def sync_weights(self, policies: Iterable[Hashable] | None = None) -> int:
@@ -162,8 +166,8 @@ class WorkerSet:
     def _send_weights(self, ids: list[Hashable]) -> None:
         self._local.weights_versions.update(dict.fromkeys(ids, self._version))
         if self._crew.started:
-            knobs = {key: self._knobs[key].read(self._local.policies[key]) for key in ids}
-            self._crew.sync(self._local.get_weights(ids), knobs, self._version)
+            scalars = {key: self._scalars[key].read(self._local.policies[key]) for key in ids}
+            self._crew.sync(self._local.get_weights(ids), scalars, self._version)
 
     @exclusive
     def add_workers(self, count: int) -> list[RemoteWorker]:

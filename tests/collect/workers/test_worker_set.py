@@ -278,7 +278,7 @@ def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
         import shmvec
         from tests.support import Counter
         from shmvec.collect.workers import remote
-        remote.CLOSE_SECONDS = 1
+        remote.LEAVE_SECONDS = 1
 
         class Env(Counter):
             def close(self):
