@@ -20,8 +20,8 @@ from shmvec.cli.contenders import VectorContender
 from shmvec.cli.host import Host
 from shmvec.cli.lineup import describe_machine, installed_versions
 from shmvec.cli.measure import ROUNDS, Spread, interleave
+from shmvec.compiled.classic import BUILT_IN
 from shmvec.ipc import linux
-from shmvec.jit.classic import BUILT_IN
 
 NUMPY, ENVPOOL = "Gymnasium's numpy vector env", "EnvPool"
 TARGETS = {NUMPY: 4, ENVPOOL: 40}

@@ -18,8 +18,8 @@ from shmvec.cli.host import Host
 from shmvec.cli.lineup import describe_machine
 from shmvec.cli.measure import figure, interleave
 from shmvec.cli.report import progress
-from shmvec.engine.protocol import BUSY_NS, FINISHED_AT, ISSUED_AT
 from shmvec.ipc import spinner
+from shmvec.workers.protocol import BUSY_NS, FINISHED_AT, ISSUED_AT
 
 PARTS = (
     "The caller checks and writes the actions",
@@ -40,7 +40,7 @@ class Profiled(VectorContender):
     def parts(self, seconds: float) -> list[tuple[int, ...]]:
         """Nanoseconds for each step and part, by the time stamps of the worker that ends last."""
         envs, steps = self.envs, []
-        workers = [link.words for link in envs._engine.client.links]
+        workers = [link.words for link in envs._stepper.group.links]
         batches = itertools.cycle(action_batches(envs.single_action_space, envs.num_envs))
         deadline = perf_counter_ns() + seconds * 1e9
         while not steps or perf_counter_ns() < deadline:
@@ -64,7 +64,7 @@ def spin_for(_session, nanoseconds: int) -> None:
 def profiled(fns, spin_ns: int = spinner.SPIN_NS, **options):
     with shmvec.ShmVectorEnv(fns, **options) as envs:
         spin_for(None, spin_ns)
-        envs._engine.broadcast(spin_for, spin_ns)
+        envs._stepper.broadcast(spin_for, spin_ns)
         yield Profiled(envs)
 
 

@@ -24,60 +24,60 @@ if TYPE_CHECKING:
     from shmvec.collect.sampler import EpisodeSampler as EpisodeSampler
     from shmvec.collect.workers.settings import EnvContext as EnvContext
     from shmvec.collect.workers.worker_set import WorkerSet as WorkerSet
-    from shmvec.engine.pool import Pool as Pool
-    from shmvec.engine.results import Batch as Batch
+    from shmvec.compiled.env import CompiledEnv as CompiledEnv
+    from shmvec.compiled.gae import gae as gae
+    from shmvec.compiled.trig import sincos as sincos
     from shmvec.envs.index import env_index as env_index
     from shmvec.errors import DatasetError as DatasetError
     from shmvec.errors import EnvTimeoutError as EnvTimeoutError
     from shmvec.errors import ShmvecError as ShmvecError
     from shmvec.errors import UsageError as UsageError
     from shmvec.errors import WorkerDiedError as WorkerDiedError
-    from shmvec.fronts.driver import Driver as Driver
-    from shmvec.fronts.make import make_vec as make_vec
-    from shmvec.fronts.multi_agent import MultiAgentVecEnv as MultiAgentVecEnv
-    from shmvec.fronts.plain import PlainVecEnv as PlainVecEnv
-    from shmvec.fronts.sb3 import ShmVecEnv as ShmVecEnv
-    from shmvec.fronts.vector import ShmVectorEnv as ShmVectorEnv
-    from shmvec.jit.env import CompiledEnv as CompiledEnv
-    from shmvec.jit.gae import gae as gae
-    from shmvec.jit.trig import sincos as sincos
     from shmvec.policy.torch_policies import torch_policy as torch_policy
     from shmvec.server.connect import connect as connect
+    from shmvec.stepping.pool import Pool as Pool
+    from shmvec.stepping.results import Batch as Batch
+    from shmvec.vector.driver import Driver as Driver
+    from shmvec.vector.make import make_vec as make_vec
+    from shmvec.vector.multi_agent import MultiAgentVecEnv as MultiAgentVecEnv
+    from shmvec.vector.plain import PlainVecEnv as PlainVecEnv
+    from shmvec.vector.sb3 import ShmVecEnv as ShmVecEnv
+    from shmvec.vector.vector_env import ShmVectorEnv as ShmVectorEnv
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Batch": "engine.results",
-    "CompiledEnv": "jit.env",
+    "Batch": "stepping.results",
+    "CompiledEnv": "compiled.env",
     "DatasetError": "errors",
     "DatasetReader": "collect.datasets.reader",
     "DatasetWriter": "collect.datasets.writer",
-    "Driver": "fronts.driver",
+    "Driver": "vector.driver",
     "EnvContext": "collect.workers.settings",
     "EnvTimeoutError": "errors",
     "Episode": "collect.episode",
     "EpisodeSampler": "collect.sampler",
     "Fragment": "collect.fragment",
-    "MultiAgentVecEnv": "fronts.multi_agent",
+    "MultiAgentVecEnv": "vector.multi_agent",
     "Normalizer": "collect.normalizer",
     "OUNoise": "collect.exploration",
     "ParameterEvaluator": "collect.evaluator",
-    "PlainVecEnv": "fronts.plain",
+    "PlainVecEnv": "vector.plain",
     "PolicyContext": "collect.rollout_data",
-    "Pool": "engine.pool",
+    "Pool": "stepping.pool",
     "Rollout": "collect.rollout_data",
     "RolloutCollector": "collect.rollout",
-    "ShmVecEnv": "fronts.sb3",
-    "ShmVectorEnv": "fronts.vector",
+    "ShmVecEnv": "vector.sb3",
+    "ShmVectorEnv": "vector.vector_env",
     "ShmvecError": "errors",
     "UsageError": "errors",
     "WorkerDiedError": "errors",
     "WorkerSet": "collect.workers.worker_set",
     "connect": "server.connect",
     "env_index": "envs.index",
-    "gae": "jit.gae",
-    "make_vec": "fronts.make",
-    "sincos": "jit.trig",
+    "gae": "compiled.gae",
+    "make_vec": "vector.make",
+    "sincos": "compiled.trig",
     "torch_policy": "policy.torch_policies",
 }
 

@@ -13,7 +13,7 @@ class UsageError(ShmvecError, ValueError):
     """A call that cannot be made now, or not with these arguments. It changed nothing."""
 
 
-class MisfitError(ValueError, TypeError):
+class MismatchError(ValueError, TypeError):
     """A value does not fit its space, or an env broke its interface. Callers see it as either base,
     since upstream raises both."""
 

@@ -9,7 +9,7 @@ import re
 
 import shmvec
 from shmvec.cli.main import COMMANDS
-from shmvec.engine.options import Options
+from shmvec.workers.options import Options
 from tests.support import ROOT
 
 INTERNAL = {"make_block", "default_workers"}  # How the engine uses a CompiledEnv.
@@ -18,7 +18,7 @@ INTERNAL = {"make_block", "default_workers"}  # How the engine uses a CompiledEn
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    return re.sub(r" at 0x\w+", "", str(bare))
+    return re.sub(r" at 0x\w+|(?<=<class 'shmvec)[\w.]+(?=\.)", "", str(bare))  # Modules are private.
 
 
 def members(name, cls):

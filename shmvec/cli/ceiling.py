@@ -74,7 +74,7 @@ class _BareLoop:
         self._steps = [env.step for env in envs]
         self._ended = [True] * len(envs)
         self._actions = itertools.cycle(sample_actions(envs[0].action_space, len(envs), seed=rank))
-        self._board = board
+        self._buffers = board
         self._own = rank * _STRIDE
         self._others = [index for index in range(0, len(board), _STRIDE) if index != self._own]
         self._reached = 0
@@ -95,7 +95,7 @@ class _BareLoop:
                 self._round()
                 rounds += 1
         except BaseException:
-            self._board[self._own] = _GONE  # Lets the others through every barrier.
+            self._buffers[self._own] = _GONE  # Lets the others through every barrier.
             raise
         return Slice(rounds * len(self._envs), clock() - start, time.process_time() - cpu)
 
@@ -112,7 +112,7 @@ class _BareLoop:
                     ended[index] = True
 
     def _meet(self, late: bool) -> bool:
-        board = self._board
+        board = self._buffers
         reached = self._reached = self._reached + 2
         board[self._own] = reached + (late and self._own == 0)
         for other in self._others:

@@ -18,7 +18,7 @@ import numpy as np
 from gymnasium.utils.env_checker import check_env
 
 from shmvec.cli.check_values import ERROR, WARNING, Finding, Inspector
-from shmvec.envs.dialects import Adapter, adapt
+from shmvec.envs.adapters import Adapter, adapt
 
 # Gymnasium's advice on taste, and on how its checker is called.
 _IDLE_ADVICE = re.compile("is -?infinity|symmetric and normalized|from the unwrapped|env.seed to get")

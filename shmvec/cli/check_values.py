@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from shmvec.buffers.schema import Form, Schema, dissect
+from shmvec.buffers.step_buffers import info_capacity
+from shmvec.buffers.tree import Array, Leaf, Tree, shape_of
 from shmvec.envs.block import as_reward
-from shmvec.errors import MisfitError
-from shmvec.layout.board import info_capacity
-from shmvec.layout.schema import Form, Schema, dissect
-from shmvec.layout.tree import Array, Leaf, Tree, shape_of
+from shmvec.errors import MismatchError
 from shmvec.pickling.codec import WorkerCodec
 
 ERROR, WARNING = "error", "warning"
@@ -67,7 +67,7 @@ class Inspector:
         self._info(info, when, every_step=True)
         try:
             if not math.isfinite(as_reward(reward)):
-                raise MisfitError(f"the reward is {reward}")
+                raise MismatchError(f"the reward is {reward}")
         except ValueError as error:
             self._note("results", ERROR, "reward", f"{error} {when}", "Return one finite number.")
         for name, flag in ("terminated", terminated), ("truncated", truncated):
@@ -84,7 +84,7 @@ class Inspector:
             try:
                 value = leaf.pick(obs)
                 array = value if leaf.dtype is None else leaf.conform(value)
-            except MisfitError as error:
+            except MismatchError as error:
                 fix = "Make the observation and observation_space agree; a pool refuses this one."
                 self._note("observations", ERROR, leaf.name, f"{error} ({when})", fix)
                 continue

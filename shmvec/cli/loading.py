@@ -16,8 +16,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from shmvec.envs.adapters import adapt
 from shmvec.envs.block import BlockFactory
-from shmvec.envs.dialects import adapt
 from shmvec.envs.index import build_as, env_index
 from shmvec.errors import ShmvecError, UsageError
 
@@ -91,7 +91,7 @@ def factory_source(name: str) -> tuple[list[str], str]:
 def resolve(name: str) -> Callable[[], Any]:
     module_name, colon, target = name.rpartition(":")
     if name.startswith("shmvec/"):
-        from shmvec.jit.classic import find  # Only now, since it loads numba.
+        from shmvec.compiled.classic import find  # Only now, since it loads numba.
 
         try:
             return find(name)

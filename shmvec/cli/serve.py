@@ -7,11 +7,11 @@ import logging
 
 from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.loading import ENV_HELP, load_factory
-from shmvec.engine.options import Options
 from shmvec.errors import UsageError
 from shmvec.ipc import linux
 from shmvec.server.folder import check_name
 from shmvec.server.serving import Server
+from shmvec.workers.options import Options
 
 JSON = False
 

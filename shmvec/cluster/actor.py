@@ -17,10 +17,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shmvec.cluster.connection import Connection
 from shmvec.cluster.resident import Resident
-from shmvec.engine.factories import pack_registry, unpack_registry
-from shmvec.engine.options import Options, check_seconds
 from shmvec.errors import EnvTimeoutError, ShmvecError, UsageError, WorkerDiedError
 from shmvec.pickling.codec import ParentCodec, WorkerCodec
+from shmvec.workers.factories import pack_registry, unpack_registry
+from shmvec.workers.options import Options, check_seconds
 
 _LOOK_SECONDS = 0.5  # How soon a wait notices `kill`, should Ray never answer.
 _INQUEST_SECONDS = 15.0  # How long a node gets to say why its actor ended.

@@ -7,8 +7,8 @@ itself and an exception as its own type, whatever carries the bytes.
 from collections.abc import Callable
 from typing import Any
 
-from shmvec.engine import faults
 from shmvec.pickling.codec import ParentCodec, WorkerCodec
+from shmvec.workers import faults
 
 
 def pack_call(function: Callable[..., Any], *args: Any) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.tree import Array, Tree
+from shmvec.buffers.tree import Array, Tree
 
 
 def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shmvec.layout.tree import Array
+from shmvec.buffers.tree import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shmvec.buffers.actions import as_array
+from shmvec.buffers.tree import Array
 from shmvec.collect.scoring import Plan, Score, evaluate, resume, show_context
 from shmvec.collect.shared import SharedBuffers
 from shmvec.collect.tasks import finish_tasks, map_tasks, start_task
 from shmvec.collect.trials import MOST_TRIALS, TrialRunner
-from shmvec.engine.gate import exclusive
-from shmvec.engine.options import check_integer
 from shmvec.errors import UsageError
-from shmvec.layout.actions import as_array
-from shmvec.layout.tree import Array
 from shmvec.policy.vectors import vector_size
+from shmvec.workers.gate import exclusive
+from shmvec.workers.options import check_integer
 
 Infos = list[dict[Any, Any]]
 
@@ -63,7 +63,7 @@ class ParameterEvaluator(TrialRunner):
         args = plan, vectors.dtype, vectors.shape[1:]
         descriptors = [*plan.descriptors, shared.descriptor]
         with self._own_streams:
-            scores = map_tasks(self._engine, evaluate, len(vectors), *args, descriptors=descriptors)
+            scores = map_tasks(self._stepper, evaluate, len(vectors), *args, descriptors=descriptors)
         self._done += len(scores)
         return self._trees.obs.stack([score.obs for score in scores]), *_outcomes(scores)
 
@@ -77,7 +77,7 @@ class ParameterEvaluator(TrialRunner):
         n = check_integer("n", n, 1, MOST_TRIALS)
         if not callable(getattr(dist, "sample", None)):
             raise TypeError(f"dist must have a method sample(contexts), but is a {type(dist).__name__}")
-        plan, splits = self._plan(), self._engine.splits
+        plan, splits = self._plan(), self._stepper.splits
         # Round the workers, so that a short wave is spread over them too.
         seats = sorted((row, worker) for worker, envs in enumerate(splits) for row in range(len(envs)))
         params, contexts, scores = [], [], []
@@ -104,10 +104,10 @@ class ParameterEvaluator(TrialRunner):
     ) -> list[Any]:
         with self._own_streams:
             jobs = [
-                start_task(self._engine, worker, task, row, plan, *args, descriptors=plan.descriptors)
+                start_task(self._stepper, worker, task, row, plan, *args, descriptors=plan.descriptors)
                 for (row, worker), args in zip(seats, each, strict=False)
             ]
-            return finish_tasks(self._engine, jobs)
+            return finish_tasks(self._stepper, jobs)
 
     def _draw(self, dist: Any, seen: Sequence[Any]) -> tuple[Array, list[Any]]:
         """Copies of one wave's vectors, and of each leaf of its contexts."""

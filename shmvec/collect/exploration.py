@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from shmvec.layout.tree import Array, Tree
+from shmvec.buffers.tree import Array, Tree
 
 #: Takes the policy's action, and returns the one that the env gets.
 Explorer = Callable[[Any], Any]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.buffers.tree import Array
 from shmvec.collect.columns import join, map_leaves, take_rows
-from shmvec.layout.tree import Array
 
 _COLUMNS = "obs", "actions", "rewards", "terminated", "truncated", "extras", "episode_ids", "t", "versions"
 _MIXED = {"policy_id": None, "agent_id": None, "worker_index": -1, "vector_index": -1}

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from shmvec.buffers.actions import as_array
+from shmvec.buffers.tree import Array, Tree
+from shmvec.compiled.gae import check_discount
+from shmvec.compiled.stats import EPSILON, NotFiniteError, RunningStats
 from shmvec.errors import UsageError
-from shmvec.jit.gae import check_discount
-from shmvec.jit.stats import EPSILON, NotFiniteError, RunningStats
-from shmvec.layout.actions import as_array
-from shmvec.layout.tree import Array, Tree
 
 FORMAT, VERSION = "shmvec-normalizer", 1
 _SETTINGS = "observations", "rewards", "gamma", "clip", "frozen"
@@ -91,11 +91,11 @@ class Normalizer:
         text, target = json.dumps(self.state_dict(), allow_nan=False), Path(path).resolve()
         # Unlike a temporary file, one in a temporary folder gets the permissions that the umask allows.
         with tempfile.TemporaryDirectory(prefix=".shmvec-", dir=target.parent) as folder:
-            with open(draft := Path(folder, target.name), "w", encoding="utf-8") as file:
+            with open(builder := Path(folder, target.name), "w", encoding="utf-8") as file:
                 file.write(text + "\n")
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(draft, target)
+            os.replace(builder, target)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, frozen: bool | None = None) -> Self:

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from shmvec.buffers.actions import as_array, is_tensor
+from shmvec.buffers.tree import Leaf, Tree
 from shmvec.collect.exploration import Explorer
 from shmvec.collect.randomness import Streams
 from shmvec.collect.torch_seeding import run_seeding_torch
-from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
-from shmvec.errors import MisfitError
-from shmvec.layout.actions import as_array, is_tensor
-from shmvec.layout.tree import Leaf, Tree
+from shmvec.errors import MismatchError
+from shmvec.workers.session import Session
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def seeded_reset(env: Any, streams: Streams) -> Any:
     streams.seed_surroundings(env, "reset")
     result = env.reset(seed=streams.env_seed)
     if not (isinstance(result, tuple) and len(result) == 2):
-        raise MisfitError(f"reset must return (observation, info), but returned a {type(result).__name__}")
+        raise MismatchError(f"reset must return (observation, info), but returned a {type(result).__name__}")
     return result[0]
 
 
@@ -105,7 +105,7 @@ def own_obs(tree: Tree, obs: Any) -> Any:
 
 def own_info(info: Any) -> dict[Any, Any]:
     if info is not None and not isinstance(info, Mapping):
-        raise MisfitError(f"the info must be a dict, but is a {type(info).__name__}")
+        raise MismatchError(f"the info must be a dict, but is a {type(info).__name__}")
     return copy.deepcopy(dict(info)) if info else {}
 
 
@@ -164,8 +164,8 @@ def _as_action(leaf: Leaf, value: Any) -> Any:
         return value.copy()
     try:
         array = leaf.conform(value)
-    except MisfitError as error:
-        raise MisfitError(
+    except MismatchError as error:
+        raise MismatchError(
             f"the policy's {error}. A policy returns one action for one observation; to draw it from a "
             "module's outputs, use shmvec.torch_policy"
         ) from None

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmvec.collect.torch_seeding import seed_torch
-from shmvec.engine.options import check_integer
 from shmvec.policy.generators import reseed
+from shmvec.workers.options import check_integer
 
 SEED_LIMIT = 1 << 31  #: What the oldest generators, and simulators written in C, can take.
 _FIVE_WORDS = struct.Struct("<5Q")

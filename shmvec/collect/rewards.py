@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.tree import Array
+from shmvec.buffers.tree import Array
 
 
 def reward_bound(clip_rewards: Any) -> float | None:

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmvec.collect.rollout_builder import Group, RolloutBuilder, Start
 from shmvec.collect.rollout_data import Rollout
-from shmvec.collect.rollout_draft import Draft, Group, Start
-from shmvec.collect.rollout_rings import Shelf
-from shmvec.engine.engine import Engine
-from shmvec.engine.gate import exclusive
-from shmvec.engine.options import check_integer
-from shmvec.engine.pool import EnvOwner
-from shmvec.engine.protocol import MOST_SLOTS
-from shmvec.engine.results import ALL, SCRATCH
+from shmvec.collect.rollout_rings import RingCache
 from shmvec.errors import UsageError
+from shmvec.stepping.pool import EnvOwner
+from shmvec.stepping.results import ALL, SCRATCH
+from shmvec.stepping.stepper import Stepper
+from shmvec.workers.gate import exclusive
+from shmvec.workers.options import check_integer
+from shmvec.workers.protocol import MOST_SLOTS
 
 if TYPE_CHECKING:
     from shmvec.collect.normalizer import Normalizer, Scaling
@@ -43,11 +43,13 @@ class RolloutCollector(EnvOwner):
         self.horizon = check_integer("horizon", horizon, 1, MOST_SLOTS - 1)
         self.groups = check_integer("groups", groups, 1)
         self.normalizer, self._context = normalizer, context
-        self._engine = engine = Engine(env_fns, options, lend=False)
-        self._gate, self._shelf = engine.gate, Shelf(engine, self.horizon)
-        self._state: Start | Draft | None = None  # Changes by single stores, so no interrupt tears it.
-        self.num_envs = engine.num_envs
-        self.observation_space, self.action_space = engine.specs[0][:2]
+        self._stepper = stepper = Stepper(env_fns, options, lend=False)
+        self._gate, self._rings = stepper.gate, RingCache(stepper, self.horizon)
+        self._state: Start | RolloutBuilder | None = (
+            None  # Changes by single stores, so no interrupt tears it.
+        )
+        self.num_envs = stepper.num_envs
+        self.observation_space, self.action_space = stepper.specs[0][:2]
         try:
             check_integer("groups", groups, 1, self.num_envs)
             self._groups = [self._group(slice(first, None, groups)) for first in range(groups)]
@@ -68,14 +70,14 @@ class RolloutCollector(EnvOwner):
         if not callable(policy):
             raise TypeError(f"policy must be a function from observations to actions, not {policy!r}")
         context = self._context if context is None else context
-        draft = self._draft()
-        for turn in draft.turns_left():
-            obs = draft.observe(turn)
-            answer = policy(obs, draft.context(turn)) if context else policy(obs)
-            if self._state is not draft:
+        builder = self._builder()
+        for turn in builder.turns_left():
+            obs = builder.observe(turn)
+            answer = policy(obs, builder.context(turn)) if context else policy(obs)
+            if self._state is not builder:
                 raise UsageError("the policy must not call its collector's collect, reset or close")
-            draft.send(turn, answer)
-        rollout, self._state = draft.finish()
+            builder.send(turn, answer)
+        rollout, self._state = builder.finish()
         return rollout
 
     @exclusive
@@ -84,38 +86,40 @@ class RolloutCollector(EnvOwner):
 
         An integer `seed` gives env i `seed + i`. `seed` and `options` may also be lists.
         """
-        engine = self._engine
-        engine.client.settle()
-        jobs = engine.reset_jobs(seed, options, None, engine.scratch)
+        stepper = self._stepper
+        stepper.group.settle()
+        jobs = stepper.reset_jobs(seed, options, None, stepper.scratch)
         self._state = None
-        engine.client.submit(jobs)
-        engine.client.wait(jobs)
-        engine.absorb(jobs)
-        self._state = Start.after_reset(engine, engine.outbox.read(SCRATCH, ALL)[0])
+        stepper.group.submit(jobs)
+        stepper.group.wait(jobs)
+        stepper.absorb(jobs)
+        self._state = Start.after_reset(stepper, stepper.reader.read(SCRATCH, ALL)[0])
 
     def close(self) -> None:
         """Close the envs as `Pool.close` does. Rollouts already returned stay valid."""
         try:
             super().close()
         finally:
-            if self._engine.closed:
+            if self._stepper.closed:
                 self._state = None
-                self._shelf.clear()
+                self._rings.clear()
 
     def _group(self, envs: slice) -> Group:
         env_ids = np.arange(self.num_envs)[envs]
-        return Group(envs, env_ids, None if self.groups == 1 else self._engine.select(env_ids))
+        return Group(envs, env_ids, None if self.groups == 1 else self._stepper.select(env_ids))
 
     def _scaling(self) -> "Scaling | None":
         if self.normalizer is None:
             return None
         from shmvec.collect.normalizer import Scaling  # It loads numba.
 
-        return Scaling(self.normalizer, self._engine.obs_tree)
+        return Scaling(self.normalizer, self._stepper.obs_tree)
 
-    def _draft(self) -> Draft:
+    def _builder(self) -> RolloutBuilder:
         if self._state is None:
             raise UsageError("the last reset was cut short; call reset again")
         if isinstance(self._state, Start):
-            self._state = Draft(self._engine, self._groups, self._shelf.take(), self._state, self._scaling())
+            self._state = RolloutBuilder(
+                self._stepper, self._groups, self._rings.take(), self._state, self._scaling()
+            )
         return self._state

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmvec.buffers.actions import as_array, is_tensor
+from shmvec.buffers.tree import Array, Tree
 from shmvec.collect.columns import object_array
-from shmvec.layout.actions import as_array, is_tensor
-from shmvec.layout.tree import Array, Tree
 from shmvec.policy.answers import split_answer
 
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from shmvec.engine.engine import Engine
+from shmvec.buffers.ring import Lease, Ring
+from shmvec.buffers.tree import Array
 from shmvec.ipc.descriptors import explain_shortage
-from shmvec.layout.ring import Lease, Ring
-from shmvec.layout.tree import Array
+from shmvec.stepping.stepper import Stepper
 
 # A ring costs every process descriptors. So that a caller can keep any number of rollouts, those
 # beyond this many are copied out of one more ring, which is never lent.
@@ -26,9 +26,9 @@ class RolloutRing(NamedTuple):
         return self.lease.lender(self.ring, leaf, slice(0, -1))()
 
 
-class Shelf:
-    def __init__(self, engine: Engine, horizon: int) -> None:
-        self._engine, self._depth = engine, horizon + 1
+class RingCache:
+    def __init__(self, stepper: Stepper, horizon: int) -> None:
+        self._stepper, self._depth = stepper, horizon + 1
         self._rings: list[RolloutRing] = []
 
     def take(self) -> RolloutRing:
@@ -38,13 +38,13 @@ class Shelf:
         retired = [each for each in self._rings if each.lease is not None and each.lease.retired]
         for each in free[2:] + retired:
             self._rings.remove(each)
-            self._engine.drop_ring(each.id)
+            self._stepper.drop_ring(each.id)
         if free:
             return free[0]
         with explain_shortage():
-            ring = Ring(self._engine.obs_tree, self._engine.num_envs, self._depth)
+            ring = Ring(self._stepper.obs_tree, self._stepper.num_envs, self._depth)
         lease = Lease(ring) if len(self._rings) < MOST_LENT else None
-        self._rings.append(RolloutRing(self._engine.add_ring(ring), ring, lease))
+        self._rings.append(RolloutRing(self._stepper.add_ring(ring), ring, lease))
         return self._rings[-1]
 
     def clear(self) -> None:

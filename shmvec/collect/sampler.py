@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmvec.buffers.tree import Tree
 from shmvec.collect.episode import Episode
 from shmvec.collect.exploration import OUNoise, check_epsilon, check_noise, noisy_actions, random_actions
 from shmvec.collect.play import Trees, play, seeded_reset, stack_actions, stack_obs, with_env
@@ -14,11 +15,10 @@ from shmvec.collect.rewards import clipped, reward_bound
 from shmvec.collect.shared_policy import SharedPolicy
 from shmvec.collect.tasks import heartbeat, map_tasks
 from shmvec.collect.trials import MOST_TRIALS, TrialRunner
-from shmvec.engine.gate import exclusive
-from shmvec.engine.options import check_integer
-from shmvec.engine.session import Session
-from shmvec.layout.tree import Tree
 from shmvec.policy.torch_policies import as_policy
+from shmvec.workers.gate import exclusive
+from shmvec.workers.options import check_integer
+from shmvec.workers.session import Session
 
 
 class EpisodeSampler(TrialRunner):
@@ -64,7 +64,7 @@ class EpisodeSampler(TrialRunner):
         plan = _Plan(snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate)
         with self._own_streams:
             episodes = map_tasks(
-                self._engine, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
+                self._stepper, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
             )
         self._done += n
         return episodes

@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmvec.buffers.tree import Array, Tree
 from shmvec.collect.play import Trees, own_info, own_obs, play, seeded_reset, with_env
 from shmvec.collect.randomness import Streams
 from shmvec.collect.shared import SharedBuffers
 from shmvec.collect.shared_policy import SharedPolicy
 from shmvec.collect.tasks import heartbeat
-from shmvec.engine.session import Session
 from shmvec.envs.block import as_reward
 from shmvec.errors import ShmvecError
 from shmvec.ipc.descriptors import Descriptor
-from shmvec.layout.tree import Array, Tree
 from shmvec.policy.vectors import with_vector
+from shmvec.workers.session import Session
 
 
 class Plan(NamedTuple):

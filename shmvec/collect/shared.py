@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.buffers.arena import CACHE_LINE
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
-from shmvec.layout.arena import CACHE_LINE
 
 _COPY_BYTES = 4 << 20  # Above this, mapping pages copy-on-write is cheaper than copying them.
 

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Self
 
+from shmvec.buffers.tree import Array
 from shmvec.collect.randomness import Streams
 from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
 from shmvec.collect.startup import starting_up
 from shmvec.context.libraries import import_libraries
-from shmvec.engine.session import Session
-from shmvec.layout.tree import Array
 from shmvec.policy.snapshot import Code, Copier, Snapshot, load_code
+from shmvec.workers.session import Session
 
 _versions = itertools.count()
 

@@ -15,11 +15,11 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
-from shmvec.engine.engine import Engine
-from shmvec.engine.link import Job
-from shmvec.engine.session import Session
 from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
+from shmvec.stepping.stepper import Stepper
+from shmvec.workers.link import Job
+from shmvec.workers.session import Session
 
 _TICKET = struct.Struct("q")
 _SHIFT_SECONDS = 0.25  # After this a worker hands in its results, so that they never pile up in it.
@@ -27,33 +27,33 @@ _LOOK_SECONDS = 0.02  # How often a long task asks whether its result is still w
 
 
 def start_task(
-    engine: Engine,
+    stepper: Stepper,
     worker: int,
     function: Callable[..., Any],
     *args: Any,
     descriptors: Sequence[Descriptor] = (),
 ) -> Job:
     """Queue `function(session, *args)` on one worker, behind whatever that has yet to do."""
-    job = engine.client.call_job(worker, function, *args, descriptors=descriptors)
+    job = stepper.group.call_job(worker, function, *args, descriptors=descriptors)
     job.retry = True
-    engine.client.submit([job])
+    stepper.group.submit([job])
     return job
 
 
-def finish_tasks(engine: Engine, jobs: Sequence[Job]) -> list[Any]:
+def finish_tasks(stepper: Stepper, jobs: Sequence[Job]) -> list[Any]:
     """Wait for all of `jobs`, and return their results in order. Raises what they raised."""
-    engine.client.wait(jobs)
-    return engine.client.results(jobs)
+    stepper.group.wait(jobs)
+    return stepper.group.results(jobs)
 
 
-def _first_done(engine: Engine, jobs: Sequence[Job]) -> list[Job]:
+def _first_done(stepper: Stepper, jobs: Sequence[Job]) -> list[Job]:
     """Wait until one of `jobs` is done, and return all that are."""
-    engine.client.wait_any(lambda: any(job.done for job in jobs))
+    stepper.group.wait_any(lambda: any(job.done for job in jobs))
     return [job for job in jobs if job.done]
 
 
 def map_tasks(
-    engine: Engine,
+    stepper: Stepper,
     function: Callable[..., Any],
     count: int,
     *args: Any,
@@ -66,7 +66,7 @@ def map_tasks(
     """
     results: dict[int, Any] = {}
     waiting, jobs = deque(range(count)), list[Job]()
-    ahead = 2 if engine.options.caller_steps else 1  # A caller inside a task can hand out no jobs.
+    ahead = 2 if stepper.options.caller_steps else 1  # A caller inside a task can hand out no jobs.
     with explain_shortage():
         tickets, inlet = Descriptor.pipe()
     with contextlib.closing(tickets), contextlib.closing(inlet):
@@ -77,17 +77,17 @@ def map_tasks(
             _pour(waiting, inlet)
             if wait_readable([tickets], 0):
                 busy = [job.worker for job in jobs]
-                for worker in range(len(engine.splits)):
+                for worker in range(len(stepper.splits)):
                     for _ in range(ahead - busy.count(worker)):
                         # Its own copy: after an interrupt, the job may yet be sent when ours is closed.
                         own = [*descriptors, Descriptor.open(os.dup, tickets.fileno())]
-                        jobs.append(start_task(engine, worker, _work_shift, function, args, descriptors=own))
+                        jobs.append(start_task(stepper, worker, _work_shift, function, args, descriptors=own))
             if done:  # Only now, so that their workers are busy again meanwhile.
-                for shift in engine.client.results(done):
+                for shift in stepper.group.results(done):
                     results.update(shift)
                 done = []
             elif jobs:
-                done = _first_done(engine, jobs)
+                done = _first_done(stepper, jobs)
                 jobs = [job for job in jobs if not job.done]
             else:  # These went down with a worker.
                 waiting.extend(index for index in range(count) if index not in results)

@@ -10,17 +10,17 @@ from gymnasium import Space
 from shmvec.collect.play import Trees
 from shmvec.collect.randomness import GlobalStreams, check_seed
 from shmvec.collect.shared_policy import SharedPolicy
-from shmvec.engine.engine import Engine
-from shmvec.engine.options import Options, check_integer
-from shmvec.engine.owner import EngineOwner
 from shmvec.ipc import linux
 from shmvec.policy.snapshot import Snapshot, take_snapshot
 from shmvec.policy.staleness import ChangeWarner
+from shmvec.stepping.owner import StepperOwner
+from shmvec.stepping.stepper import Stepper
+from shmvec.workers.options import Options, check_integer
 
 MOST_TRIALS = 10_000_000  # In one call. Their results would not fit in memory long before there were more.
 
 
-class TrialRunner(EngineOwner):
+class TrialRunner(StepperOwner):
     observation_space: Space[Any]  #: Of one env.
     action_space: Space[Any]  #: Of one env.
 
@@ -48,12 +48,12 @@ class TrialRunner(EngineOwner):
         libraries = [] if policy is None else self._snapshot(policy).libraries
         factory = functools.partial(env_fn)  # So that a compiled env is built as a single one.
         count = check_integer("num_envs", num_envs, 1)
-        self._engine = engine = Engine([factory] * count, options, libraries=libraries)
-        self._gate = engine.gate
-        self._trees = Trees(engine.obs_tree, engine.action_tree)
-        self.observation_space, self.action_space = engine.specs[0][:2]
+        self._stepper = stepper = Stepper([factory] * count, options, libraries=libraries)
+        self._gate = stepper.gate
+        self._trees = Trees(stepper.obs_tree, stepper.action_tree)
+        self.observation_space, self.action_space = stepper.specs[0][:2]
         # Trials seed the global generators of the process that they run in, which may be this one.
-        inline = len(self.worker_pids) < len(engine.splits)
+        inline = len(self.worker_pids) < len(stepper.splits)
         self._own_streams = GlobalStreams(0) if inline else contextlib.nullcontext()
 
     def _snapshot(self, policy: Any) -> Snapshot:
@@ -64,4 +64,4 @@ class TrialRunner(EngineOwner):
         return snapshot
 
     def _share(self, policy: Any) -> SharedPolicy:
-        return SharedPolicy(self._snapshot(policy), self._engine.options.start_timeout)
+        return SharedPolicy(self._snapshot(policy), self._stepper.options.start_timeout)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from gymnasium import Space
 
-from shmvec.errors import MisfitError
-from shmvec.layout.records import RecordWriter
-from shmvec.layout.ring import Slot
-from shmvec.layout.tree import Array, Leaf, Tree
+from shmvec.buffers.records import RecordWriter
+from shmvec.buffers.ring import Slot
+from shmvec.buffers.tree import Array, Leaf, Tree
+from shmvec.errors import MismatchError
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES = "NextStep", "SameStep", "Disabled"
 
@@ -44,7 +44,7 @@ class EnvsFailed(Exception):
 
 
 @dataclass
-class Sheet:
+class BlockBuffers:
     """The rows of the board that a block writes, and what the client asked of it."""
 
     obs: Tree
@@ -53,33 +53,33 @@ class Sheet:
     info: RecordWriter
     final_info: RecordWriter  #: Under SameStep, of each env whose episode ended.
     final_obs: RecordWriter  #: Likewise.
-    narrow: Any  #: None, or a memoryview of k bools: whether each env's reward was a float32.
+    reward_is_float32: Any  #: None, or a memoryview of k bools: whether each env's reward was a float32.
     running: memoryview  #: One word: the row in progress, for the report if the worker dies or hangs.
     #: Observations of no fixed size that the worker has yet to send: leaf index -> row -> value.
-    odd_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
+    pickled_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
     #: If set, it is told the row of each env that has just been reset, and the start in `perf_counter_ns`.
     on_reset: Callable[[int, int], None] | None = None
     #: If set, it is given what envs raised, by row, and when. It rebuilds them, or raises `EnvsFailed`.
     on_errors: Callable[[Mapping[int, BaseException], str], None] | None = None
 
 
-class Frame:
+class SlotView:
     """A block's rows of one slot of the ring: where one step goes.
 
     It stores by plain loops over memoryviews. Real envs leave the caches cold, and then a C routine that
     runs once a step, such as `struct.pack`, costs several times what such a loop does.
     """
 
-    def __init__(self, slot: Slot, envs: slice, sheet: Sheet) -> None:
+    def __init__(self, slot: Slot, envs: slice, buffers: BlockBuffers) -> None:
         self.obs = [None if leaf is None else leaf[envs] for leaf in slot.obs]  #: For each leaf, [k, ...].
         self.rewards = slot.rewards[envs]  #: float64 [k]
         self.terminated = slot.terminated[envs]  #: bool [k]
         self.truncated = slot.truncated[envs]  #: bool [k]
         self._count = len(self.rewards)
-        self._odd = sheet.odd_obs
+        self._odd = buffers.pickled_obs
         self._leaves = [
             (index, leaf, leaf.dtype, column, _memory(column), _spans(self._count, leaf.shape))
-            for index, (leaf, column) in enumerate(zip(sheet.obs.leaves, self.obs, strict=True))
+            for index, (leaf, column) in enumerate(zip(buffers.obs.leaves, self.obs, strict=True))
         ]
         self._scalars: Any = tuple(array.data for array in (self.rewards, self.terminated, self.truncated))
         self._all_false = np.zeros(self._count, bool).data
@@ -137,7 +137,7 @@ def as_reward(value: Any) -> float:
         return value
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise MisfitError(f"the reward must be one number, but is {value!r}")
+        raise MismatchError(f"the reward must be one number, but is {value!r}")
     return float(array.item())
 
 
@@ -206,16 +206,16 @@ class Block(Protocol):
     #: One for each env; or a single one that stands for all.
     specs: list[EnvSpec]
 
-    def attach(self, sheet: Sheet) -> None:
-        """Write to `sheet` from now on, and forget any reset that was due."""
+    def attach(self, buffers: BlockBuffers) -> None:
+        """Write to `buffers` from now on, and forget any reset that was due."""
 
-    def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: Frame) -> None:
+    def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: SlotView) -> None:
         """Reset these envs. Store their observations and infos, with zero rewards and flags."""
 
-    def step(self, rows: Sequence[int], actions: list[Any], out: Frame) -> None:
+    def step(self, rows: Sequence[int], actions: list[Any], out: SlotView) -> None:
         """Step these envs. `actions` has a column for each leaf, with an entry for each of `rows`."""
 
-    def repeat(self, rows: Sequence[int], out: Frame) -> None:
+    def repeat(self, rows: Sequence[int], out: SlotView) -> None:
         """Store the current observations of these envs again, with zero rewards and flags and no info."""
 
     def restore(self, seeds: Sequence[int]) -> None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from shmvec.buffers.tree import Leaf, Tree, shape_of
+from shmvec.envs.adapters import Adapter, Step, adapt, is_embodied, lookup
 from shmvec.envs.block import as_reward
-from shmvec.envs.dialects import Adapter, Step, adapt, is_embodied, lookup
 from shmvec.envs.foreign import Opaque, array_space
-from shmvec.errors import MisfitError
-from shmvec.layout.tree import Leaf, Tree, shape_of
+from shmvec.errors import MismatchError
 
 LOG = "log/"
 #: The action key for what the env's `act_space` does not foresee: None, or an `Irregular`.
@@ -59,12 +59,12 @@ class EmbodiedEnv(Adapter):
 
     def __init__(self, env: Any) -> None:
         if missing := [name for name in ("obs_space", "act_space", "step") if lookup(env, name) is None]:
-            raise MisfitError(
+            raise MismatchError(
                 f"the factory returned a {type(env).__name__}, which lacks {', '.join(missing)}"
             )
         observed, acted = dict(env.obs_space), dict(env.act_space)
         if missing := [key for key in _SCALARS if key not in observed]:
-            raise MisfitError(f"obs_space lacks {', '.join(missing)}; it must have {', '.join(_SCALARS)}")
+            raise MismatchError(f"obs_space lacks {', '.join(missing)}; it must have {', '.join(_SCALARS)}")
         fixed = [(key, array_space(x)) for key, x in observed.items() if x.shape or not key.startswith(LOG)]
         actions = {key: array_space(space) for key, space in acted.items() if key != "reset"}
         actions |= {"reset": spaces.Box(0, 1, (), np.bool_), IRREGULAR: Opaque()}  # type: ignore[arg-type]
@@ -81,7 +81,9 @@ class EmbodiedEnv(Adapter):
             action = {key: x for key, x in action.items() if key not in irregular.left_out} | irregular.added
         obs, fixed = self.env.step(action), self._fixed
         if type(obs) is not dict and not isinstance(obs, Mapping):
-            raise MisfitError(f"step must return a dict of observations, but returned a {type(obs).__name__}")
+            raise MismatchError(
+                f"step must return a dict of observations, but returned a {type(obs).__name__}"
+            )
         info = {} if len(obs) == len(fixed) else {key: x for key, x in obs.items() if key not in fixed}
         return obs, 0.0, False, False, info
 
@@ -96,7 +98,7 @@ class GymnasiumAsEmbodied:
         acted = _flatten(env.action_space, self._actions)
         keys = [*(part.key for part in observed + acted), *_SCALARS, "reset"]
         if twice := sorted({key for key in keys if keys.count(key) > 1}):
-            raise MisfitError(f"a transition would have the keys {twice} twice; rename them in a wrapper")
+            raise MismatchError(f"a transition would have the keys {twice} twice; rename them in a wrapper")
         self.obs_space = {part.key: part.space for part in observed}
         self.obs_space |= {key: Spec(np.dtype(dtype)) for key, dtype in _SCALARS.items()}
         self.act_space = {part.key: part.space for part in acted} | {"reset": Spec(np.dtype(bool))}

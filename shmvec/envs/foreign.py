@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from shmvec.errors import MisfitError
+from shmvec.errors import MismatchError
 
 
 class Opaque(spaces.Space[Any]):
@@ -50,7 +50,7 @@ def as_space(space: Any, name: str) -> spaces.Space[Any]:
         return spaces.Tuple([as_space(part, f"{name}[{index}]") for index, part in enumerate(parts)])
     if hasattr(space, "sample"):
         return Opaque(space)
-    raise MisfitError(f"{name} is {space!r}, but must be a space of Gymnasium or gym, or a dm_env spec")
+    raise MismatchError(f"{name} is {space!r}, but must be a space of Gymnasium or gym, or a dm_env spec")
 
 
 def array_space(like: Any, low: Any = None, high: Any = None) -> spaces.Space[Any]:

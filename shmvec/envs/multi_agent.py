@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from shmvec.buffers.tree import Tree, shape_of
 from shmvec.envs.block import as_reward
-from shmvec.errors import MisfitError
-from shmvec.layout.tree import Tree, shape_of
+from shmvec.errors import MismatchError
 
 #: The rows of an observation's "flags". An agent is *observed* if the env gave it an observation in this
 #: step, as it does in the step that ends the agent; and *alive* if it is to act in the next.
@@ -78,9 +78,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
         alive = {agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))}
         for agent in alive:
             if agent not in blanks:
-                raise MisfitError(f"the agent {agent!r} is not one of the env's possible_agents, {agents}")
+                raise MismatchError(f"the agent {agent!r} is not one of the env's possible_agents, {agents}")
             if agent not in observations:
-                raise MisfitError(f"the agent {agent!r} is alive, but the env gave it no observation")
+                raise MismatchError(f"the agent {agent!r} is alive, but the env gave it no observation")
         flags = [
             [bool(terminated.get(agent)) for agent in agents],
             [bool(truncated.get(agent)) for agent in agents],
@@ -100,7 +100,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
             if key not in self._blanks:
                 kept[key] = info
             elif not (info is None or isinstance(info, Mapping)):
-                raise MisfitError(f"the info of {key!r} must be a dict, but is a {type(info).__name__}")
+                raise MismatchError(f"the info of {key!r} must be a dict, but is a {type(info).__name__}")
             elif info:
                 kept[key] = dict(info)
         return kept
@@ -114,25 +114,25 @@ def on_parallel_env(joint: JointEnv, function: Callable[..., Any], *args: Any) -
 def _check_parallel(env: Any) -> None:
     name = type(env).__name__
     if hasattr(type(env), "agent_iter"):
-        raise MisfitError(
+        raise MismatchError(
             f"the factory returned a {name}, whose agents take turns; build the env with parallel_env(), "
             "or convert it with pettingzoo.utils.aec_to_parallel"
         )
     if missing := [attribute for attribute in _NEEDED if not hasattr(env, attribute)]:
-        raise MisfitError(
+        raise MismatchError(
             f"the factory returned a {name}, which is not a PettingZoo ParallelEnv: "
             f"it lacks {', '.join(missing)}"
         )
     agents = list(env.possible_agents)
     if not agents or len(set(agents)) < len(agents):
-        raise MisfitError(f"possible_agents must name one or more agents, each once, but is {agents}")
+        raise MismatchError(f"possible_agents must name one or more agents, each once, but is {agents}")
 
 
 def _dicts(result: Any, method: str, count: int) -> Any:
     if isinstance(result, tuple) and len(result) == count and all(isinstance(x, Mapping) for x in result):
         return result
     came = [type(part).__name__ for part in result] if isinstance(result, tuple) else type(result).__name__
-    raise MisfitError(f"{method} must return {count} dicts keyed by agent, but returned {came}")
+    raise MismatchError(f"{method} must return {count} dicts keyed by agent, but returned {came}")
 
 
 def _zeros(space: spaces.Space[Any]) -> Any:

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.envs.adapters import SeedIgnored, adapt, bad_step
 from shmvec.envs.block import (
     NEXT_STEP,
     SAME_STEP,
+    BlockBuffers,
     Endings,
     EnvsFailed,
     EnvSpec,
-    Frame,
     NoOptions,
-    Sheet,
+    SlotView,
     as_reward,
     for_each_env,
 )
-from shmvec.envs.dialects import SeedIgnored, adapt, bad_step
-from shmvec.errors import MisfitError, ShmvecError
+from shmvec.errors import MismatchError, ShmvecError
 
 Step = tuple[Any, Any, Any, Any, Any]
 
@@ -60,7 +60,9 @@ class PythonBlock:
                 before(row)
                 env = adapt(factory())
                 if id(core := getattr(env, "unwrapped", env)) in built:
-                    raise MisfitError("two factories returned one and the same env; make each build its own")
+                    raise MismatchError(
+                        "two factories returned one and the same env; make each build its own"
+                    )
                 built[id(core)] = core
                 self.envs.append(env)
                 metadata = dict(getattr(env, "metadata", None) or {})
@@ -75,14 +77,14 @@ class PythonBlock:
         self._rewards, self._infos = self._observations.copy(), self._observations.copy()
         self._no_infos: list[Any] = [{}] * len(self.envs)
 
-    def attach(self, sheet: Sheet) -> None:
-        self._sheet = sheet
+    def attach(self, buffers: BlockBuffers) -> None:
+        self._buffers = buffers
         self._kept_options: dict[int, Any] = {}
         # What a step does to each env. A reset that is due takes the place of the env's own method,
         # so the loop has nothing to test.
         self._steps: list[Callable[[Any], Step]] = [env.step for env in self.envs]
 
-    def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: Frame) -> None:
+    def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: SlotView) -> None:
         def reset_one(row: int, seed: Any, option: Any) -> Step:
             given = {} if isinstance(option, NoOptions) else {"options": copy.deepcopy(option)}
             return self._reset(row, seed=seed, **given)
@@ -92,17 +94,17 @@ class PythonBlock:
                 try:
                     return reset_one(*arguments)
                 except Exception as error:
-                    if self._sheet.on_errors is None:
+                    if self._buffers.on_errors is None:
                         raise
-                    self._sheet.on_errors({arguments[0]: error}, "reset")
+                    self._buffers.on_errors({arguments[0]: error}, "reset")
 
         results = for_each_env(reset_or_rebuild, rows, [*zip(rows, seeds, options, strict=True)])
         for row, result in zip(rows, results, strict=True):
             self._observations[row], self._rewards[row], _, _, self._infos[row] = result
         self._store(rows, {}, out)
 
-    def step(self, rows: Sequence[int], actions: list[Any], out: Frame) -> None:
-        steps, running, tree = self._steps, self._sheet.running, self._sheet.actions
+    def step(self, rows: Sequence[int], actions: list[Any], out: SlotView) -> None:
+        steps, running, tree = self._steps, self._buffers.running, self._buffers.actions
         observations, rewards, infos = self._observations, self._rewards, self._infos
         endings: Endings = {}
         errors = {}
@@ -121,15 +123,15 @@ class PythonBlock:
             except Exception as error:
                 errors[row] = error
         if errors:
-            if self._sheet.on_errors is None:
+            if self._buffers.on_errors is None:
                 raise EnvsFailed(errors)
-            self._sheet.on_errors(errors, "step")
+            self._buffers.on_errors(errors, "step")
             for row in errors:  # Its step is now the report of a restart.
                 endings[row] = False, True
                 observations[row], rewards[row], infos[row] = self._end_episode(row, steps[row](None))
         self._store(rows, endings, out)
 
-    def repeat(self, rows: Sequence[int], out: Frame) -> None:
+    def repeat(self, rows: Sequence[int], out: SlotView) -> None:
         for row in rows:
             self._rewards[row], self._infos[row] = 0.0, {}
         self._store(rows, {}, out)
@@ -171,38 +173,38 @@ class PythonBlock:
 
         for_each_env(close_one, range(len(self.envs)), range(len(self.envs)))
 
-    def _store(self, rows: Sequence[int], endings: Endings, out: Frame) -> None:
-        sheet, observations, infos = self._sheet, self._observations, self._infos
+    def _store(self, rows: Sequence[int], endings: Endings, out: SlotView) -> None:
+        buffers, observations, infos = self._buffers, self._observations, self._infos
         whole = len(rows) == len(infos)
         if not whole:
             observations, infos = [observations[row] for row in rows], [infos[row] for row in rows]
         out.store_obs(rows, observations)
         out.store_outcomes(rows, self._rewards, endings)
         if whole and infos == self._no_infos:
-            sheet.info.clear()
+            buffers.info.clear()
         else:
             for info in infos:
                 if type(info) is not dict:
                     infos = for_each_env(_as_dict, rows, infos)
                     break
-            sheet.info.write_each(rows, infos)
-        if (narrow := sheet.narrow) is not None:
+            buffers.info.write_each(rows, infos)
+        if (reward_is_float32 := buffers.reward_is_float32) is not None:
             rewards = self._rewards
             for row in rows:
-                narrow[row] = type(rewards[row]) is np.float32
+                reward_is_float32[row] = type(rewards[row]) is np.float32
 
     def _reset(self, row: int, **arguments: Any) -> Step:
         """Reset an env, and return that in the form of a step."""
-        self._sheet.running[0] = row
+        self._buffers.running[0] = row
         self.cancel_reset(row)
         if arguments and (seed := arguments.get("seed")) is not None:
             self.last_seeds[row] = seed
         start = perf_counter_ns()
         result = self.envs[row].reset(**arguments)
-        if self._sheet.on_reset is not None:
-            self._sheet.on_reset(row, start)
+        if self._buffers.on_reset is not None:
+            self._buffers.on_reset(row, start)
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise MisfitError(
+            raise MismatchError(
                 f"reset must return (observation, info), but returned a {type(result).__name__}"
             )
         return result[0], 0.0, False, False, result[1]
@@ -213,14 +215,14 @@ class PythonBlock:
 
     def _end_episode(self, row: int, result: Step) -> tuple[Any, Any, Any]:
         """The observation, reward and info to report."""
-        sheet = self._sheet
+        buffers = self._buffers
         obs, reward, _, _, info = result
-        if sheet.autoreset_mode == NEXT_STEP:
+        if buffers.autoreset_mode == NEXT_STEP:
             self._steps[row] = lambda _: self._autoreset(row)
-        elif sheet.autoreset_mode == SAME_STEP:
+        elif buffers.autoreset_mode == SAME_STEP:
             # Everything is copied first: a reset may reuse whatever the env has just returned.
-            sheet.final_obs.write(row, obs)
-            sheet.final_info.write(row, info := _as_dict(info))
+            buffers.final_obs.write(row, obs)
+            buffers.final_info.write(row, info := _as_dict(info))
             reward = reward if type(reward) is np.float32 else as_reward(reward)
             if type(result) is not _Restart:
                 obs, _, _, _, info = self._autoreset(row)
@@ -236,5 +238,5 @@ class PythonBlock:
 
 def _as_dict(info: Any) -> dict[Any, Any]:
     if info is not None and not isinstance(info, Mapping):
-        raise MisfitError(f"the info must be a dict, but is a {type(info).__name__}")
+        raise MismatchError(f"the info must be a dict, but is a {type(info).__name__}")
     return dict(info or {})

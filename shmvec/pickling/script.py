@@ -131,6 +131,10 @@ def loading(into_main: bool = False, refresh: bool = True, shared: Collection[st
     scope.names.update({name: _main.names[name] for name in shared if name in _main.names})
 
 
+def _current() -> _Load:
+    return _load.get(None) or _Load(_Scope(), True)
+
+
 def _changes(
     current: Collection[str], known: dict[str, bytes], values: dict[str, Any], arrived: dict[str, bytes]
 ) -> dict[str, Any]:
@@ -141,7 +145,7 @@ def _changes(
 
 
 def _script_globals(first: dict[str, Any]) -> dict[str, Any]:
-    names = _load.get().scope.names
+    names = _current().scope.names
     names.update(first)
     return names
 
@@ -149,7 +153,7 @@ def _script_globals(first: dict[str, Any]) -> dict[str, Any]:
 def _define(token: str, is_member: bool, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     if (cls := _classes.get(token)) is None:
         cls = _classes[token] = make(*arguments)
-        _received[cls] = _Received(token, _load.get().scope, None)
+        _received[cls] = _Received(token, _current().scope, None)
         if is_member:
             _members[cls.__name__] = cls
     return cls
@@ -157,7 +161,7 @@ def _define(token: str, is_member: bool, make: Callable[..., type], arguments: t
 
 def _merge(set_state: Callable[[type, Any], Any], overwrite: bool, cls: type, state: Any) -> None:
     attributes, rest = state
-    load, received = _load.get(), _received[cls]
+    load, received = _current(), _received[cls]
     if received.arrived is None or overwrite:
         received.arrived = {name: summarize(value) for name, value in attributes.items()}
         received.scope, load.defines = load.scope, True

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shmvec.layout.tree import Tree
+from shmvec.buffers.tree import Tree
 
 
 def split_answer(answer: Any, tree: Tree) -> tuple[Any, Mapping[Any, Any]]:

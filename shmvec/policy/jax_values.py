@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.tree import Array
+from shmvec.buffers.tree import Array
 
 JITTED_TYPE = "PjitFunction"  #: The name of what `jax.jit` returns. JAX does not export the class.
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.arena import CACHE_LINE
-from shmvec.layout.tree import Array
+from shmvec.buffers.arena import CACHE_LINE
+from shmvec.buffers.tree import Array
 
 
 def keeping_views(arrays: Sequence[Array]) -> list[Any]:

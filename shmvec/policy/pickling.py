@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.tree import Array
+from shmvec.buffers.tree import Array
 from shmvec.pickling.codec import RequestPickler
 from shmvec.policy.jax_values import pytree_functions, register_pytree
 from shmvec.policy.overlap import keeping_views

@@ -22,8 +22,8 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space
 
-from shmvec.layout.actions import as_array, is_tensor
-from shmvec.layout.tree import Array
+from shmvec.buffers.actions import as_array, is_tensor
+from shmvec.buffers.tree import Array
 from shmvec.ownership import is_library
 from shmvec.pickling.codec import WorkerCodec
 from shmvec.policy.generators import is_generator, reseed

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.actions import as_array, is_tensor
+from shmvec.buffers.actions import as_array, is_tensor
 from shmvec.ownership import is_library
 from shmvec.policy.jax_values import clear_traces, is_jax_array, jit_source
 from shmvec.policy.parts import PLAIN, Part, keys_of, name_of, parts, walk

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.actions import as_array, is_tensor
-from shmvec.layout.tree import Array
+from shmvec.buffers.actions import as_array, is_tensor
+from shmvec.buffers.tree import Array
 
 
 def is_torch_module(value: Any) -> bool:

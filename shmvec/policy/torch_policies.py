@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from shmvec.layout.actions import as_array, is_tensor
-from shmvec.layout.tree import Array
+from shmvec.buffers.actions import as_array, is_tensor
+from shmvec.buffers.tree import Array
 from shmvec.policy.tensors import forward, is_torch_module
 
 Outputs = Literal["probabilities", "logits", "gaussian"]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.actions import as_array, is_tensor
-from shmvec.layout.tree import Array
+from shmvec.buffers.actions import as_array, is_tensor
+from shmvec.buffers.tree import Array
 from shmvec.policy.jax_values import is_jax_array
 from shmvec.policy.overlap import without_views
 from shmvec.policy.staleness import refresh_traces

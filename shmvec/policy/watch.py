@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.actions import is_tensor
+from shmvec.buffers.actions import is_tensor
 from shmvec.policy.jax_values import is_jax_array, jit_source
 
 _MOST_BYTES = 1 << 20  # Beyond this, comparing weights costs more than copying them.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.layout.actions import as_array, is_tensor
+from shmvec.buffers.actions import as_array, is_tensor
 from shmvec.policy.jax_values import is_jax_array, is_pytree_node, is_random_key, on_device_of
 from shmvec.policy.parts import Part, Way, keys_of, name_of, parts, replace, walk
 from shmvec.policy.tensors import assign, copy_to_numpy, is_torch_module

@@ -12,14 +12,14 @@ from typing import Any
 #: The names are part of the protocol, while the functions may move. Add a name rather than change what
 #: one does: the server lists its names, so a newer trainer can tell that one is missing.
 _HOMES = {
-    "configure": "shmvec.engine.session:Session.configure",
-    "add_ring": "shmvec.engine.session:Session.add_ring",
-    "drop_ring": "shmvec.engine.session:Session.drop_ring",
-    "restore": "shmvec.engine.session:Session.restore",
-    "keep_options": "shmvec.engine.session:Session.keep_options",
-    "apply": "shmvec.engine.session:Session.apply",
-    "enable_rebuilds": "shmvec.engine.rebuilds:enable",
-    "apply_and_keep": "shmvec.engine.rebuilds:apply_and_keep",
+    "configure": "shmvec.workers.session:Session.configure",
+    "add_ring": "shmvec.workers.session:Session.add_ring",
+    "drop_ring": "shmvec.workers.session:Session.drop_ring",
+    "restore": "shmvec.workers.session:Session.restore",
+    "keep_options": "shmvec.workers.session:Session.keep_options",
+    "apply": "shmvec.workers.session:Session.apply",
+    "enable_rebuilds": "shmvec.workers.rebuilds:enable",
+    "apply_and_keep": "shmvec.workers.rebuilds:apply_and_keep",
     "get": "shmvec.envs.access:get",
     "has": "shmvec.envs.access:has",
     "is_wrapped": "shmvec.envs.access:is_wrapped",
@@ -28,13 +28,13 @@ _HOMES = {
     "set_on_owner": "shmvec.envs.access:set_on_owner",
     "set_on_owner_or_outermost": "shmvec.envs.access:set_on_owner_or_outermost",
     "set_on_outermost": "shmvec.envs.access:set_on_outermost",
-    "wrap": "shmvec.fronts.wrapping:wrap_session",
-    "as_flat": "shmvec.fronts.plain:as_flat",
+    "wrap": "shmvec.vector.wrapping:wrap_session",
+    "as_flat": "shmvec.vector.plain:as_flat",
     "as_embodied": "shmvec.envs.embodied:as_embodied",
     "embodied_specs": "shmvec.envs.embodied:specs_of",
     "on_parallel_env": "shmvec.envs.multi_agent:on_parallel_env",
-    "prefetch": "shmvec.fronts.prefetch:_start",
-    "trace": "shmvec.engine.trace:_join",
+    "prefetch": "shmvec.vector.prefetch:_start",
+    "trace": "shmvec.stepping.trace:_join",
 }
 _NAMES = {home: name for name, home in _HOMES.items()}
 

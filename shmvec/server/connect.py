@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from shmvec.engine.options import Options, check_seconds
 from shmvec.errors import UsageError
-from shmvec.fronts.vector import ShmVectorEnv
+from shmvec.server.env_kinds import check_fit, front_name
 from shmvec.server.folder import NoServer
-from shmvec.server.fronts import check_fit, front_name
 from shmvec.server.remote import RemoteSupervisor, ServerBusy
+from shmvec.vector.vector_env import ShmVectorEnv
+from shmvec.workers.options import Options, check_seconds
 
 Front = TypeVar("Front")
 

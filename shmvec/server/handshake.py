@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import shmvec
-from shmvec.engine import protocol
+from shmvec.buffers.ring import Ring
+from shmvec.buffers.schema import Schema, dissect
+from shmvec.buffers.step_buffers import StepBuffers
+from shmvec.buffers.tree import Tree
 from shmvec.envs.block import EnvSpec
 from shmvec.errors import ShmvecError
-from shmvec.layout.board import Board
-from shmvec.layout.ring import Ring
-from shmvec.layout.schema import Schema, dissect
-from shmvec.layout.tree import Tree
+from shmvec.workers import protocol
 
 FORMAT = "shmvec-server"
 #: Raise it with any change to the requests, to portable.py's tags, or to the meaning of shared memory.
@@ -138,7 +138,7 @@ def layout_digest() -> str:
     """
     leaves = (("a", ("array", "uint8", (3, 67))), ("b", ("object",)), ("c", ("array", "float32", ())))
     tree = Tree(("dict", leaves), "sample")
-    board, ring = Board(tree, tree, 5), Ring(tree, 5, 3)
+    board, ring = StepBuffers(tree, tree, 5), Ring(tree, 5, 3)
     board.actions.write({"a": np.ones((5, 3, 67), "<i2"), "b": None, "c": np.ones(5, "<f4")}, slice(None), 5)
     schema = Schema(dissect({"a": 1, "b": (0.5, np.int8(1), None), "c": np.ones(2), "d": ""}, [], [], 64))
     facts = [

@@ -22,9 +22,9 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from shmvec.buffers.actions import as_array
 from shmvec.envs.block import NoOptions
 from shmvec.errors import ShmvecError
-from shmvec.layout.actions import as_array
 from shmvec.server import calls
 from shmvec.server.spaces import build_space, describe_space
 

@@ -9,9 +9,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from shmvec.engine import faults
-from shmvec.engine.handles import Wiring
-from shmvec.engine.options import check_seconds
 from shmvec.envs.block import EnvSpec
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
@@ -22,6 +19,9 @@ from shmvec.server import folder, handshake
 from shmvec.server.handshake import Answer, Greeting, Version
 from shmvec.server.portable import TrainerCodec
 from shmvec.server.requests import DEATHS, shm_identity
+from shmvec.workers import faults
+from shmvec.workers.handles import Wiring
+from shmvec.workers.options import check_seconds
 
 log = logging.getLogger("shmvec")
 

@@ -8,14 +8,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from shmvec.engine import faults
-from shmvec.engine.options import Options
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, Message
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.server import calls
-from shmvec.server.fleet import Fleet
 from shmvec.server.portable import ServerCodec
+from shmvec.server.served_workers import ServedWorkers
+from shmvec.workers import faults
+from shmvec.workers.options import Options
 
 DEATHS = 0
 
@@ -26,13 +26,13 @@ def shm_identity() -> tuple[int, int]:
     return found.st_dev, found.st_ino
 
 
-class Visit:
+class ClientSession:
     """The server's side, for one trainer. Each has the whole of `max_restarts` to spend."""
 
-    def __init__(self, channel: Channel, fleet: Fleet, options: Options) -> None:
-        self._channel, self._fleet, self._options = channel, fleet, options
+    def __init__(self, channel: Channel, served: ServedWorkers, options: Options) -> None:
+        self._channel, self._served, self._options = channel, served, options
         self._codec = ServerCodec()
-        self._generations = [0] * len(fleet.restarts)
+        self._generations = [0] * len(served.restarts)
         self._dead: list[int] = []
         self._enclosures: Sequence[Any] = ()
 
@@ -53,17 +53,17 @@ class Visit:
                 enclosure.close()
 
     def report_deaths(self) -> None:
-        if (dead := self._fleet.supervisor.dead()) != self._dead:
+        if (dead := self._served.supervisor.dead()) != self._dead:
             self._dead = dead
             self._channel.send(Message(DEATHS, self._codec.dumps(dead)))
 
     def on_describe(self) -> dict[str, Any]:
-        self._fleet.repair()
+        self._served.repair()
         return {
-            "splits": self._fleet.supervisor.splits,
-            "specs": [tuple(spec) for spec in self._fleet.specs],
-            "kind": self._fleet.kind,
-            "pids": self._fleet.supervisor.pids(),
+            "splits": self._served.supervisor.splits,
+            "specs": [tuple(spec) for spec in self._served.specs],
+            "kind": self._served.kind,
+            "pids": self._served.supervisor.pids(),
             "step_timeout": self._options.step_timeout,
             "start_timeout": self._options.start_timeout,
             "max_restarts": self._options.max_restarts,
@@ -72,18 +72,18 @@ class Visit:
         }
 
     def on_attach(self, worker: int) -> Sequence[str]:
-        channel, control, semaphores = self._fleet.lend(worker)
+        channel, control, semaphores = self._served.lend(worker)
         self._enclosures = channel, control
         return semaphores
 
     def on_autopsy(self, worker: int, hung: bool) -> tuple[int | None, str]:
-        return self._fleet.supervisor.autopsy(worker, hung)
+        return self._served.supervisor.autopsy(worker, hung)
 
     def on_restart(self, worker: int, generation: int, reason: str, max_restarts: int) -> int | None:
         """The new worker's process id, or None if no restart is left."""
         if sum(self._generations) - self._generations[worker] + generation > max_restarts:
-            self._fleet.note_failure(worker)
+            self._served.note_failure(worker)
             return None
         self._generations[worker] = generation
-        self._fleet.replace({worker: reason})
-        return self._fleet.supervisor.pids()[worker]
+        self._served.replace({worker: reason})
+        return self._served.supervisor.pids()[worker]

@@ -12,14 +12,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from shmvec.engine import faults
-from shmvec.engine.factories import Factory
-from shmvec.engine.options import Options
 from shmvec.ipc.channel import ChannelClosed, wait_readable
 from shmvec.server import folder
-from shmvec.server.door import Door, Trainer
-from shmvec.server.fleet import Fleet
-from shmvec.server.requests import Visit
+from shmvec.server.listener import Listener, Trainer
+from shmvec.server.requests import ClientSession
+from shmvec.server.served_workers import ServedWorkers
+from shmvec.workers import faults
+from shmvec.workers.factories import Factory
+from shmvec.workers.options import Options
 
 _LOOK_SECONDS = 0.1  # How soon a worker's death is noticed.
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
@@ -38,8 +38,8 @@ class Server:
         """`env` is only shown. `options.num_workers` must be 1 or more."""
         self._name, self._env, self._env_fns = name, env, env_fns
         self._options, self._drain_timeout = options, drain_timeout
-        self._door = Door(self._status)
-        self._fleet: Fleet | None = None
+        self._listener = Listener(self._status)
+        self._served: ServedWorkers | None = None
         self._started = time.monotonic()
         self._stopping = False
 
@@ -49,33 +49,33 @@ class Server:
             self._stoppable(),
             folder.listening(self._name) as listener,
             contextlib.ExitStack() as envs,
-            self._door.open(listener),
+            self._listener.open(listener),
         ):
             log.info("loading %d envs of %s", len(self._env_fns), self._env)
-            self._fleet = fleet = Fleet(self._env_fns, self._options, self._drain_timeout)
-            envs.callback(fleet.close)
+            self._served = served = ServedWorkers(self._env_fns, self._options, self._drain_timeout)
+            envs.callback(served.close)
             log.info("ready: attach with shmvec.connect(%r)", self._name)
-            self._serve(fleet)
+            self._serve(served)
         log.info("stopped")
 
-    def _serve(self, fleet: Fleet) -> None:
+    def _serve(self, served: ServedWorkers) -> None:
         repairing = True  # After a failure it waits for a trainer, rather than try without end.
         while not self._stopping:
-            if trainer := self._door.next_trainer(_LOOK_SECONDS):
-                self._attend(trainer, fleet)
-                fleet.recall()
+            if trainer := self._listener.next_trainer(_LOOK_SECONDS):
+                self._attend(trainer, served)
+                served.recall()
                 repairing = True
             elif repairing:
                 try:
-                    fleet.repair()
+                    served.repair()
                 except faults.StartFailed as failed:
                     log.error("the envs could not be built again: %s", faults.headline(failed.error))
                     repairing = False
 
-    def _attend(self, trainer: Trainer, fleet: Fleet) -> None:
+    def _attend(self, trainer: Trainer, served: ServedWorkers) -> None:
         try:
             log.info("%s has attached", trainer)
-            visit = Visit(trainer.channel, fleet, self._options)
+            visit = ClientSession(trainer.channel, served, self._options)
             while not self._stopping:
                 if wait_readable([trainer.channel], _LOOK_SECONDS):
                     visit.answer_next()
@@ -86,17 +86,17 @@ class Server:
         except Exception as error:
             log.error("dropping %s, whose request failed: %s", trainer, faults.headline(error))
         finally:
-            self._door.show_out(trainer)
+            self._listener.show_out(trainer)
 
     def _status(self) -> dict[str, Any]:
-        fleet = self._fleet
+        served = self._served
         return {
             "env": self._env,
             "num_envs": len(self._env_fns),
             "pid": os.getpid(),
-            "loading": fleet is None or fleet.loading,
+            "loading": served is None or served.loading,
             "uptime_seconds": time.monotonic() - self._started,
-            "workers": fleet.workers() if fleet else [],
+            "workers": served.workers() if served else [],
             "versions": {
                 "python": platform.python_version(),
                 "gymnasium": gymnasium.__version__,

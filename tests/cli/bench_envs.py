@@ -22,7 +22,7 @@ class Sleeper(gym.Env):
         return 0, 0.0, False, False, {}
 
 
-class Tally(Sleeper):
+class Metrics(Sleeper):
     """Episodes of two steps. It writes what was done to it into a file as it closes."""
 
     def __init__(self, path):

@@ -10,7 +10,7 @@ from shmvec.cli import contenders, measure, sizing
 from shmvec.cli.ceiling import ceilings
 from shmvec.cli.host import Host, HostError, interleave_survivors
 from shmvec.cli.measure import Results, Slice, Spread, figure, interleave, repeat
-from tests.cli.bench_envs import Sleeper, Tally
+from tests.cli.bench_envs import Metrics, Sleeper
 
 
 def test_turns_alternate_and_the_warm_up_is_dropped(monkeypatch):
@@ -80,7 +80,7 @@ def test_a_contender_that_raises_dies_or_hangs_loses_only_its_row():
 
 def test_the_ceilings_count_exactly_the_work_done(tmp_path):
     paths = [tmp_path / str(n) for n in range(3)]
-    with ceilings([partial(Tally, path) for path in paths]) as bounds:
+    with ceilings([partial(Metrics, path) for path in paths]) as bounds:
         counted = sum(bounds["lockstep_ceiling"](0.01).steps for _ in range(3))
     logs = {path.read_text() for path in paths}
     assert len(logs) == 1  # An uneven split, yet no process got ahead.

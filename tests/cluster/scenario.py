@@ -20,7 +20,7 @@ from shmvec import WorkerSet
 from shmvec.cluster.actor import Cluster
 from shmvec.cluster.connection import loopback_only
 from shmvec.cluster.resident import pack_call, unpack_reply
-from shmvec.engine.options import Options
+from shmvec.workers.options import Options
 from tests.collect.workers.parts import Noisy
 from tests.support import ROOT, eventually, is_running
 

@@ -125,7 +125,7 @@ def test_any_number_of_rollouts_or_scraps_of_them_can_be_kept():
         serial.collect()
         idle = rings()
         kept = [torch.from_numpy(collector.collect(policy).obs["image"][1, 2:]) for _ in range(3 * MOST_LENT)]
-        assert rings() == idle + 2 * MOST_LENT
+        assert rings() == idle + MOST_LENT
         for scrap in kept:
             assert_same(scrap.numpy(), serial.collect()["obs"]["image"][1, 2:])
         del kept, scrap

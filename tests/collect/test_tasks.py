@@ -2,7 +2,7 @@ import contextlib
 import os
 
 from shmvec.collect.tasks import map_tasks
-from shmvec.engine.engine import Engine
+from shmvec.stepping.stepper import Stepper
 from tests.collect.episode_envs import FORK, Dice, first_time
 
 
@@ -12,8 +12,8 @@ def test_more_tasks_than_a_pipe_holds_survive_a_death(tmp_path):
             os._exit(1)
         return index * index
 
-    with contextlib.closing(Engine([Dice] * 2, {"num_workers": 2, "max_restarts": 1} | FORK)) as engine:
+    with contextlib.closing(Stepper([Dice] * 2, {"num_workers": 2, "max_restarts": 1} | FORK)) as engine:
         assert map_tasks(engine, square, 20_000, tmp_path / "once") == [
             index * index for index in range(20_000)
         ]
-        assert engine.client.stats()["restarts"] == 1
+        assert engine.group.stats()["restarts"] == 1

@@ -99,8 +99,9 @@ def test_libraries_on_pythonpath_are_imported_once_and_an_installed_project_is_n
         import project, published, shmvec
         from tests.support import Probe
         with shmvec.Pool([lambda: Probe((published, project))] * 3, num_workers=3) as pool:
-            for look in lambda module: module.pid, lambda module: module.rng.random(), lambda x: x.seeded.random():
-                print(*(len(set(each)) for each in zip(*pool.call("run", lambda env: [*map(look, env.held)]))))
+            for look in lambda x: x.pid, lambda x: x.rng.random(), lambda x: x.seeded.random():
+                seen = pool.call("run", lambda env: [*map(look, env.held)])
+                print(*(len(set(each)) for each in zip(*seen)))
     """
     environ = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(tmp_path / "packages"), os.environ.get("PYTHONPATH", "")])

@@ -241,6 +241,6 @@ def test_envs_that_wait_earn_one_warning():
 def test_a_job_that_ends_just_as_it_is_looked_at_starts_no_timeout():
     with shmvec.Pool(counters(1), start_method="fork") as pool:
         pool.async_reset()
-        (link,) = pool._engine.client.links
+        (link,) = pool._stepper.group.links
         assert eventually(link.has_finished_job)
         assert link.silence() == link.silence() == 0

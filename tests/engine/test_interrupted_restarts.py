@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import shmvec
-from shmvec.engine import handles
+from shmvec.workers import handles
 from tests.conftest import descriptors
 from tests.interrupts import Interrupter
 from tests.support import counters, template_of

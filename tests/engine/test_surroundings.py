@@ -111,7 +111,7 @@ int gettimeofday(struct timeval *now, void *zone) {
 
 
 def test_a_wall_clock_that_is_set_back_delays_no_timeout(tmp_path):
-    """The process reads a time an hour ahead of the kernel's, as if that had been set back just afterwards."""
+    """The process reads a time an hour ahead of the kernel's, as if that were then set back."""
     (tmp_path / "clock.c").write_text(CLOCK)
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "clock.so", "clock.c"], cwd=tmp_path, check=True)
     source = """
@@ -206,13 +206,13 @@ def test_after_a_fork_each_side_keeps_its_own_writes(source):
 def test_forks_do_not_end_zero_copy():
     with shmvec.Pool(images(), batch_size=2, max_restarts=1) as pool:
         kept = [pool.reset().obs]
-        for step in range(1, 14):
+        for _ in range(13):
             assert in_a_fork(lambda: True)
             kept.append(pool.step([0, 0]).obs)
             assert not kept[-1].flags.owndata
         assert [np.unique(obs).item() for obs in kept] == list(range(14))
         pool.send([0, 0])
-        assert (pool.recv().obs == step + 1).all()
+        assert (pool.recv().obs == 14).all()
         os.kill(pool.worker_pids[0], signal.SIGKILL)
         assert pool.step([0, 0]).obs[0, 0] == 0
 

@@ -68,7 +68,7 @@ def test_nothing_stays_hooked_afterwards(pool, tmp_path):
             pool.reset()
     assert [names(spans) for spans in read(tmp_path / "trace.json")[0].values()] == [["reset"]] * 2
     pool.step(ACTIONS)
-    assert pool._engine.broadcast(hooks) == [(None, None)] * 2
+    assert pool._stepper.broadcast(hooks) == [(None, None)] * 2
 
 
 def test_only_the_newest_events_are_kept(tmp_path):

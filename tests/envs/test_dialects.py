@@ -9,7 +9,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 import shmvec
-from shmvec.envs.dialects import adapt
+from shmvec.envs.adapters import adapt
 from shmvec.envs.foreign import Opaque, as_space
 from tests.envs.dialect_envs import Box, DmWalk, Gym21, Gym26, HalfPorted, Modern, OldWrapper, QuietRobot
 from tests.support import assert_same

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 
 from shmvec import MultiAgentVecEnv
-from tests.fronts.agent_envs import Relay
+from tests.vector.agent_envs import Relay
 
 
 def test_a_cleanrl_loop_finds_its_episodes():

@@ -9,11 +9,11 @@ import pytest
 
 import shmvec
 from shmvec.server.remote import ask_status
-from tests.fronts.agent_envs import Relay
-from tests.fronts.embodied_envs import Corridor
 from tests.server.envs import Walk, Weather
 from tests.server.support import assert_equals_a_serial_run, serving
 from tests.support import assert_same
+from tests.vector.agent_envs import Relay
+from tests.vector.embodied_envs import Corridor
 
 
 def transitions(driver, actions, steps):
@@ -75,7 +75,7 @@ def test_a_front_that_does_not_fit_leaves_the_server_free(walk, front, arguments
 
 def test_embodied_envs_are_served_to_a_driver(tmp_path):
     actions = {"move": np.ones((4, 2), np.float32), "bonus": np.arange(4)}
-    with serving(tmp_path, "hall", env="tests.fronts.embodied_envs:Corridor"):
+    with serving(tmp_path, "hall", env="tests.vector.embodied_envs:Corridor"):
         with pytest.raises(shmvec.UsageError, match=r"connect\('hall', shmvec.Driver\)"):
             shmvec.connect("hall")
         with (
@@ -95,7 +95,7 @@ def test_pettingzoo_envs_are_served_to_a_multi_agent_vec_env(tmp_path):
         return [*results, envs.call("count", env_ids=[2])]
 
     with (
-        serving(tmp_path, "relay", env="tests.fronts.agent_envs:Relay"),
+        serving(tmp_path, "relay", env="tests.vector.agent_envs:Relay"),
         shmvec.connect("relay", shmvec.MultiAgentVecEnv) as attached,
         shmvec.MultiAgentVecEnv([Relay] * 4, num_workers=0) as owned,
     ):

@@ -13,8 +13,8 @@ from shmvec.cli.main import main
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message
 from shmvec.server import calls, folder, handshake, remote
-from shmvec.server.door import Door
 from shmvec.server.handshake import Greeting, Version
+from shmvec.server.listener import Door
 from shmvec.server.portable import TrainerCodec
 from tests.server.support import assert_equals_a_serial_run, restarts_of
 

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shmvec.engine import protocol
-from shmvec.layout import actions, arena
+from shmvec.buffers import actions, arena
 from shmvec.server import handshake
 from shmvec.server.handshake import (
     Answer,
@@ -17,6 +16,7 @@ from shmvec.server.handshake import (
     parse_answer,
     parse_greeting,
 )
+from shmvec.workers import protocol
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8),

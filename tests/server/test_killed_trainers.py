@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import shmvec
-from shmvec.engine import link
 from shmvec.ipc import segment
 from shmvec.server.remote import RemoteSupervisor, ask_status
+from shmvec.workers import link
 from tests.server.support import assert_equals_a_serial_run, stand_still
 from tests.support import eventually
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import shmvec
-from shmvec.engine import faults
 from shmvec.envs.block import NoOptions
 from shmvec.server import calls
 from shmvec.server.portable import Foreign, ServerCodec, TrainerCodec
+from shmvec.workers import faults
 from tests.server import envs
 from tests.support import assert_same
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from shmvec.buffers.tree import Tree
 from shmvec.collect.columns import join, map_leaves, object_array, take_rows
 from shmvec.collect.datasets import values
 from shmvec.collect.datasets.files import h5py
 from shmvec.collect.fragment import Fragment
-from shmvec.layout.tree import Tree
 
 _IDS = "policy_id", "agent_id", "worker_index", "vector_index"
 _LEAVES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text

@@ -67,8 +67,8 @@ def read_metadata(data: Path) -> dict[str, Any]:
 
 def write_metadata(data: Path, metadata: dict[str, Any]) -> None:
     ours = {"format": FORMAT, "version": VERSION, "checksum": _seal(metadata)}
-    with replacing(data / METADATA) as draft:
-        draft.write_text(json.dumps(metadata | {"shmvec": ours}))
+    with replacing(data / METADATA) as builder:
+        builder.write_text(json.dumps(metadata | {"shmvec": ours}))
 
 
 def read_index(data: Path, count: int) -> list[str]:
@@ -94,13 +94,13 @@ def check_shard(file: Path) -> None:
 @contextlib.contextmanager
 def replacing(file: Path) -> Iterator[Path]:
     """A draft to write. It then takes the place of `file`, whole and on the disk, or not at all."""
-    draft = file.with_name("draft.tmp")
+    builder = file.with_name("draft.tmp")
     try:
-        yield draft
-        flush(draft)
-        draft.replace(file)
+        yield builder
+        flush(builder)
+        builder.replace(file)
     finally:
-        draft.unlink(missing_ok=True)
+        builder.unlink(missing_ok=True)
     flush(file.parent)
 
 

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 from gymnasium import Space
 
+from shmvec.buffers.tree import Tree, shape_of
 from shmvec.collect.datasets import episodes, files
 from shmvec.collect.datasets.files import h5py
 from shmvec.collect.fragment import Fragment
 from shmvec.errors import DatasetError, UsageError
 from shmvec.ipc.descriptors import Descriptor
-from shmvec.layout.tree import Tree, shape_of
 
 
 class DatasetWriter:
@@ -126,8 +126,8 @@ class DatasetWriter:
             "total_steps": 0,
         }
         (self._data / files.SHARDS).mkdir(exist_ok=True)
-        with files.replacing(self._data / files.INDEX) as draft:
-            h5py.File(draft, "w", libver=files.LIBVER).close()
+        with files.replacing(self._data / files.INDEX) as builder:
+            h5py.File(builder, "w", libver=files.LIBVER).close()
         files.write_metadata(self._data, metadata)
         files.flush(self.path)
         files.flush(self.path.parent)
@@ -157,11 +157,11 @@ class DatasetWriter:
                 episodes.store(file.create_group(name), first + offset, Fragment.concat(pieces))
                 steps += sum(map(len, pieces))
         shard = files.shard_name(first, content.getbuffer())
-        with files.replacing(self._data / shard) as draft:
-            draft.write_bytes(content.getbuffer())
-        with files.replacing(self._data / files.INDEX) as draft:
-            shutil.copyfile(self._data / files.INDEX, draft)
-            with h5py.File(draft, "a", libver=files.LIBVER, locking=False) as index:
+        with files.replacing(self._data / shard) as builder:
+            builder.write_bytes(content.getbuffer())
+        with files.replacing(self._data / files.INDEX) as builder:
+            shutil.copyfile(self._data / files.INDEX, builder)
+            with h5py.File(builder, "a", libver=files.LIBVER, locking=False) as index:
                 for stale in range(first, len(index)):  # Linked by a writer that never committed them.
                     del index[f"episode_{stale}"]
                 for name in names:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from shmvec.buffers.tree import Array, Leaf, Tree
 from shmvec.collect.columns import object_array, take_rows
-from shmvec.errors import MisfitError
-from shmvec.layout.tree import Array, Leaf, Tree
+from shmvec.errors import MismatchError
 from shmvec.policy.answers import split_answer
 from shmvec.policy.tensors import copy_to_numpy, forward, is_torch_module
 from shmvec.policy.torch_policies import TorchPolicy
@@ -28,16 +28,16 @@ def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> t
         extras = {name: copy_to_numpy(value) for name, value in extras.items()}
         for name, column in extras.items():
             if column.shape[:1] != (count,):
-                raise MisfitError(f"the extra {name!r} has shape {column.shape}, not a row for each")
+                raise MismatchError(f"the extra {name!r} has shape {column.shape}, not a row for each")
         return tree.nest([_column(leaf, leaf.pick(actions), count) for leaf in tree.leaves]), extras
-    except MisfitError as error:
-        raise MisfitError(f"policy {policy_id!r}, given a batch of {count} observations: {error}") from None
+    except MismatchError as error:
+        raise MismatchError(f"policy {policy_id!r}, given a batch of {count} observations: {error}") from None
 
 
 def _column(leaf: Leaf, value: Any, count: int) -> Array:
     column = object_array(copy.deepcopy(value)) if leaf.dtype is None else copy_to_numpy(value)
     if column.shape != (count, *leaf.shape):
-        raise MisfitError(f"{leaf.name} has shape {column.shape}, but must have {(count, *leaf.shape)}")
+        raise MismatchError(f"{leaf.name} has shape {column.shape}, but must have {(count, *leaf.shape)}")
     return column if leaf.dtype is None else leaf.cast(column)
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.buffers.tree import Array, Tree
 from shmvec.collect.columns import blank, join, put_rows, take_rows
 from shmvec.collect.fragment import Fragment
-from shmvec.errors import MisfitError
-from shmvec.layout.tree import Array, Tree
+from shmvec.errors import MismatchError
 
 
 class AgentBuffer:
@@ -32,7 +32,7 @@ class AgentBuffer:
     def record(self, rows: Array, infos: list[dict[Any, Any]], **columns: Any) -> None:
         """Note a step in these envs. `columns` are fields of Fragment."""
         if self._batches and columns["extras"].keys() != (usual := self._batches[0]["extras"].keys()):
-            raise MisfitError(
+            raise MismatchError(
                 f"policy {self.policy_id!r} returned the extras {list(columns['extras'])} after "
                 f"{list(usual)}; return the same at each step"
             )

@@ -10,12 +10,12 @@ import gymnasium
 from shmvec.cluster.resident import Resident
 from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
 from shmvec.collect.tasks import finish_tasks, start_task
-from shmvec.engine.engine import Engine
-from shmvec.engine.link import Job
-from shmvec.engine.options import Options, check_seconds
-from shmvec.engine.session import Session
-from shmvec.engine.supervisor import Supervisor
 from shmvec.errors import EnvTimeoutError, WorkerDiedError
+from shmvec.stepping.stepper import Stepper
+from shmvec.workers.link import Job
+from shmvec.workers.options import Options, check_seconds
+from shmvec.workers.session import Session
+from shmvec.workers.supervisor import Supervisor
 
 
 class Host(Protocol):
@@ -70,18 +70,18 @@ class _Process:
             options, num_workers=1, max_restarts=0, worker_environ=options.environ_of(index)
         )
         self._supervisor = Supervisor([_NoEnv], own)
-        self._engine = Engine(self._supervisor, {})
+        self._stepper = Stepper(self._supervisor, {})
         (self.pid,) = self._supervisor.pids()
 
     def start(self, call: bytes) -> bytes:
-        return self._finish(start_task(self._engine, 0, _start, self._name, call), "start_timeout")
+        return self._finish(start_task(self._stepper, 0, _start, self._name, call), "start_timeout")
 
     def run(self, call: bytes) -> bytes:
-        return self._finish(start_task(self._engine, 0, _run, call))
+        return self._finish(start_task(self._stepper, 0, _run, call))
 
     def deliver(self, shared: SharedBuffers, call: bytes) -> bytes:
         return self._finish(
-            start_task(self._engine, 0, _receive, call, shared.spans, descriptors=[shared.descriptor])
+            start_task(self._stepper, 0, _receive, call, shared.spans, descriptors=[shared.descriptor])
         )
 
     def kill(self) -> None:
@@ -89,13 +89,13 @@ class _Process:
             self._supervisor.children[0].kill()
 
     def close(self) -> None:
-        self._engine.close()
+        self._stepper.close()
 
     def _finish(self, job: Job, option: str = "step_timeout") -> bytes:
         self._supervisor.step_timeout = limit = check_seconds(option, getattr(self._options, option))
         # The engine's first line counts workers and envs from its own 0. The stack follows it.
         try:
-            reply: bytes = finish_tasks(self._engine, [job])[0]
+            reply: bytes = finish_tasks(self._stepper, [job])[0]
         except WorkerDiedError as error:
             stack = "".join(str(error).partition("\n")[1:])
             message = f"{self._name} died with exit code {error.exitcode}{stack}"

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from shmvec.buffers.records import Rows
+from shmvec.buffers.tree import Array, Tree
 from shmvec.collect.columns import array_leaves, map_leaves, put_rows
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces
-from shmvec.engine.engine import Engine
-from shmvec.engine.results import Finals, Tables
-from shmvec.envs.dialects import adapt, lookup
+from shmvec.envs.adapters import adapt, lookup
 from shmvec.envs.multi_agent import ALIVE, TERMINATED, TRUNCATED, JointEnv
-from shmvec.errors import MisfitError
-from shmvec.layout.records import Rows
-from shmvec.layout.tree import Array, Tree
+from shmvec.errors import MismatchError
+from shmvec.stepping.results import Finals, Tables
+from shmvec.stepping.stepper import Stepper
 
 
 class View(NamedTuple):
@@ -60,8 +60,8 @@ class WorkerEnvs:
             functools.partial(recipe.build, place.index, row, place.num_workers) for row in range(self.count)
         ]
         options = {**place.pool_options, "num_workers": settings.env_processes}
-        self.engine = Engine(factories, options, read_infos=_read_infos, equal_spaces=("action_space",))
-        spec: Any = self.engine.specs[0]
+        self.stepper = Stepper(factories, options, read_infos=_read_infos, equal_spaces=("action_space",))
+        spec: Any = self.stepper.specs[0]
         self._agents: list[Hashable] | None = spec.metadata["shmvec.agents"]
         self.spaces: Spaces = (
             {None: (spec.observation_space, spec.action_space)}
@@ -70,13 +70,13 @@ class WorkerEnvs:
         )
 
     def reset(self, seeds: list[int]) -> dict[Hashable, View]:
-        return self._views(_arrays(self.engine.obs_tree, self.engine.reset(seeds)[0]), self.count)
+        return self._views(_arrays(self.stepper.obs_tree, self.stepper.reset(seeds)[0]), self.count)
 
     def step(self, rows: Array, actions: dict[Hashable, Any]) -> Step:
         """Step the envs `rows`. Each agent has an action for each, which counts only where it is alive."""
-        engine, tree = self.engine, self.engine.obs_tree
-        selection = None if len(rows) == self.count else engine.select(rows)
-        result = engine.step(actions[None] if self._agents is None else actions, selection)
+        stepper, tree = self.stepper, self.stepper.obs_tree
+        selection = None if len(rows) == self.count else stepper.select(rows)
+        result = stepper.step(actions[None] if self._agents is None else actions, selection)
         obs, rewards, terminated, truncated, (infos, finals) = result
         reached = obs = _arrays(tree, obs)
         if finals is not None:
@@ -93,7 +93,7 @@ class WorkerEnvs:
         return Step(outcomes, self._views(obs, len(rows)), [] if finals is None else finals.positions, infos)
 
     def apply(self, function: Callable[..., Any], with_context: bool) -> list[Any]:
-        return self.engine.apply(_apply, [(function, with_context)] * self.count)
+        return self.stepper.apply(_apply, [(function, with_context)] * self.count)
 
     def _views(self, obs: Any, count: int) -> dict[Hashable, View]:
         if self._agents is None:
@@ -116,12 +116,12 @@ def _arrays(tree: Tree, obs: Any) -> Any:
 def _stack_finals(tree: Tree, rows: Array, finals: Finals) -> Any:
     try:
         return tree.stack(finals.obs)
-    except MisfitError:
+    except MismatchError:
         for position, obs in zip(finals.positions, finals.obs, strict=True):
             try:
                 tree.stack([obs])
-            except MisfitError as error:
-                raise MisfitError(f"env {rows[position]}: the final {error}") from None
+            except MismatchError as error:
+                raise MismatchError(f"env {rows[position]}: the final {error}") from None
         raise
 
 

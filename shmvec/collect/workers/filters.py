@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from shmvec.buffers.tree import Array, Tree, shape_of
 from shmvec.collect.columns import blank
-from shmvec.layout.tree import Array, Tree, shape_of
 
 if TYPE_CHECKING:
-    from shmvec.jit.stats import RunningStats
+    from shmvec.compiled.stats import RunningStats
 
 CLIP = 10.0  #: In standard deviations.
 
@@ -57,7 +57,7 @@ class Filters:
     def _normalize_box(
         self, key: tuple[Hashable, str], space: spaces.Box, obs: Any, envs: Array | None
     ) -> Array:
-        from shmvec.jit.stats import NotFiniteError, RunningStats  # Here, as numba is slow to load.
+        from shmvec.compiled.stats import NotFiniteError, RunningStats  # Here, as numba is slow to load.
 
         empty = RunningStats.empty(space.shape)
         if envs is not None:
@@ -79,7 +79,7 @@ class Filters:
         self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]], seen: Mapping[Hashable, Space[Any]]
     ) -> None:
         """`seen` has the observation space of each policy. A state that does not fit changes nothing."""
-        from shmvec.jit.stats import RunningStats
+        from shmvec.compiled.stats import RunningStats
 
         for policy_id, leaves in state.items():
             found = {name: np.shape(stats["mean"]) for name, stats in leaves.items()}

@@ -15,17 +15,17 @@ from shmvec.collect.fragment import Fragment
 from shmvec.collect.randomness import derive_seed
 from shmvec.collect.workers.backends import Backend, Host
 from shmvec.collect.workers.filters import Statistics
+from shmvec.collect.workers.metrics import Metrics
 from shmvec.collect.workers.settings import Place, Settings, Spaces
 from shmvec.collect.workers.streams import reseed_built, reseed_copy
-from shmvec.collect.workers.tally import Tally
 from shmvec.collect.workers.worker import Worker
-from shmvec.engine.faults import headline
-from shmvec.engine.options import Options
-from shmvec.engine.supervisor import LEAVE_SECONDS
 from shmvec.errors import EnvTimeoutError, UsageError, WorkerDiedError
 from shmvec.pickling.codec import WorkerCodec
 from shmvec.policy.scalar_state import ScalarState
 from shmvec.policy.updates import apply_scalars
+from shmvec.workers.faults import headline
+from shmvec.workers.options import Options
+from shmvec.workers.supervisor import LEAVE_SECONDS
 
 MOST_TRIES = 4  #: Of one call. What fails this many workers in a row will fail the next too.
 
@@ -41,11 +41,11 @@ class WeightUpdate(NamedTuple):
 
 
 @dataclasses.dataclass
-class Harvest:
+class CallResult:
     """What a call returned, and what it sampled on the way."""
 
     result: Any
-    news: Tally
+    news: Metrics
     steps: int
     counted: bool = False  #: Whether the set's totals include it.
 
@@ -58,12 +58,12 @@ class Base:
     settings: Settings
     packed_settings: bytes  #: As they were at the start, so that a replacement is built as the first was.
     options: Options
-    tally: Tally
+    metrics: Metrics
     restarts: threading.Semaphore | None  #: Those that are left; None for no limit.
 
     def pack(self, method: Callable[..., Any], *args: Any) -> bytes:
-        """A call of a worker's method that gives a `Harvest`. Any function of the user's may sample."""
-        return pack_call(_harvest, self.tally.filters.statistics, method, *args)
+        """A call of a worker's method that gives a `CallResult`. Any function of the user's may sample."""
+        return pack_call(_call_and_count, self.metrics.filters.statistics, method, *args)
 
 
 class RemoteWorker:
@@ -82,7 +82,7 @@ class RemoteWorker:
         self._wanted: dict[Hashable, WeightUpdate] = {}
         self._installed: dict[Hashable, WeightUpdate] = {}
         self._steps = self._deliveries = 0
-        self._own_sample: Future[Harvest] | None = None  #: That of a `sample` that was interrupted.
+        self._own_sample: Future[CallResult] | None = None  #: That of a `sample` that was interrupted.
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"shmvec worker {place.index}", daemon=True)
         self._started: Future[Spaces] = self._enqueue(self._launch)
@@ -100,11 +100,11 @@ class RemoteWorker:
         if self._own_sample is None:
             self._own_sample = self._start_sample()
         try:
-            harvest = self._own_sample.result()
+            answer = self._own_sample.result()
         except Exception:
             self._own_sample = None
             raise
-        fragments: list[Fragment] = self._absorb(harvest)
+        fragments: list[Fragment] = self._absorb(answer)
         self._own_sample = None
         return fragments
 
@@ -132,18 +132,18 @@ class RemoteWorker:
         """End its process. Take it out of its set first, with `reset`."""
         stop_all([self])
 
-    def _start_sample(self) -> "Future[Harvest]":
+    def _start_sample(self) -> "Future[CallResult]":
         return self._submit(self._base.pack(Worker.sample))
 
-    def _absorb(self, harvest: Harvest) -> Any:
-        if not harvest.counted:
-            tally = self._base.tally
-            statistics = tally.filters.merged(harvest.news.filters)
+    def _absorb(self, answer: CallResult) -> Any:
+        if not answer.counted:
+            metrics = self._base.metrics
+            statistics = metrics.filters.merged(answer.news.filters)
             # There is no call among these stores, so an interrupt lands before all of them or after.
-            tally.filters.statistics, harvest.counted = statistics, True
-            tally.episodes += harvest.news.episodes
-            self._steps += harvest.steps
-        return harvest.result
+            metrics.filters.statistics, answer.counted = statistics, True
+            metrics.episodes += answer.news.episodes
+            self._steps += answer.steps
+        return answer.result
 
     def _want(self, updates: Mapping[Hashable, WeightUpdate]) -> "Future[None]":
         """Weights go out ahead of the next call, so a busy worker skips those that newer ones overtake."""
@@ -272,7 +272,7 @@ def _build(beat: Callable[[], None], packed_settings: bytes, place: Place) -> Wo
     settings = WorkerCodec().loads(packed_settings)
     identity = settings.seed, place.index, place.generation
     reseed_copy(settings.policies, derive_seed(*identity, "policies"))
-    worker = Worker(settings, place, Tally(), beat=beat)
+    worker = Worker(settings, place, Metrics(), beat=beat)
     reseed_built([*worker.policies.values()], derive_seed(*identity, "built"))
     return worker
 
@@ -282,6 +282,8 @@ def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int, sc
     apply_scalars(worker.policies[policy_id], scalars)
 
 
-def _harvest(worker: Worker, statistics: Statistics, method: Callable[..., Any], *args: Any) -> Harvest:
-    worker._tally.filters.statistics, before = statistics, worker._steps
-    return Harvest(method(worker, *args), worker._tally.take_news(), worker._steps - before)
+def _call_and_count(
+    worker: Worker, statistics: Statistics, method: Callable[..., Any], *args: Any
+) -> CallResult:
+    worker._metrics.filters.statistics, before = statistics, worker._steps
+    return CallResult(method(worker, *args), worker._metrics.take_news(), worker._steps - before)

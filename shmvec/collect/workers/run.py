@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmvec.buffers.tree import Array, Tree, shape_of
 from shmvec.collect.columns import blank, join, put_rows, take_rows
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.rewards import clipped
 from shmvec.collect.workers.acting import act, fit_actions
 from shmvec.collect.workers.agent_buffer import AgentBuffer
 from shmvec.collect.workers.envs import Outcome, View, WorkerEnvs
+from shmvec.collect.workers.metrics import EpisodeRecord, Metrics
 from shmvec.collect.workers.settings import Settings
-from shmvec.collect.workers.tally import EpisodeRecord, Tally
-from shmvec.layout.tree import Array, Tree, shape_of
 
 if TYPE_CHECKING:
     from shmvec.collect.workers.worker import Worker
@@ -29,11 +29,11 @@ class Run:
         envs: WorkerEnvs,
         seeds: list[int],
         buffers: list[AgentBuffer],
-        tally: Tally,
+        metrics: Metrics,
         callbacks: dict[str, Callable[..., Any]],
     ) -> None:
         self._settings, self._envs, self._buffers = settings, envs, buffers
-        self._tally, self._callbacks = tally, callbacks
+        self._metrics, self._callbacks = metrics, callbacks
         self._action_trees = {agent: Tree(shape_of(pair[1]), "action") for agent, pair in envs.spaces.items()}
         self._teams: dict[Hashable, list[AgentBuffer]] = {}
         for buffer in buffers:
@@ -144,7 +144,7 @@ class Run:
         """Given the `envs` that `obs` comes from, the filter learns from it."""
         if self._settings.observation_filter is None:
             return obs
-        return self._tally.filters.normalize(
+        return self._metrics.filters.normalize(
             buffer.policy_id, self._envs.spaces[buffer.agent_id][0], obs, envs
         )
 
@@ -166,7 +166,7 @@ class Run:
         episode = self._update(row, info)
         if on_end := self._callbacks.get("on_episode_end"):
             on_end(worker, episode)
-        self._tally.episodes.append(self._episodes.pop(row))
+        self._metrics.episodes.append(self._episodes.pop(row))
         self._episode_ids[row] += 1
         self._lengths[row] = 0
         for buffer in self._buffers:

@@ -8,8 +8,8 @@ from typing import Any
 
 from gymnasium import Space
 
-from shmvec.engine.options import check_integer
-from shmvec.layout.tree import Tree, shape_of
+from shmvec.buffers.tree import Tree, shape_of
+from shmvec.workers.options import check_integer
 
 CALLBACKS = "on_episode_start", "on_episode_step", "on_episode_end", "postprocess_fragment", "on_sample_end"
 

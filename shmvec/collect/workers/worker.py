@@ -5,17 +5,17 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+from shmvec.buffers.tree import Tree, shape_of
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.randomness import SEED_LIMIT, GlobalStreams, derive_seed
 from shmvec.collect.startup import starting_up
 from shmvec.collect.workers.agent_buffer import AgentBuffer
 from shmvec.collect.workers.envs import WorkerEnvs
 from shmvec.collect.workers.filters import compile_filter, filtered_space
+from shmvec.collect.workers.metrics import Metrics
 from shmvec.collect.workers.run import Run
 from shmvec.collect.workers.settings import Place, Settings, Spaces, alike, is_builder
-from shmvec.collect.workers.tally import Tally
 from shmvec.errors import UsageError
-from shmvec.layout.tree import Tree, shape_of
 from shmvec.policy import weights as policy_weights
 from shmvec.policy.staleness import refresh_traces
 
@@ -27,7 +27,7 @@ class Worker:
         self,
         settings: Settings,
         place: Place,
-        tally: Tally,
+        metrics: Metrics,
         spaces: Spaces | None = None,
         beat: Callable[[], None] = lambda: None,
     ) -> None:
@@ -35,7 +35,7 @@ class Worker:
         self.worker_index, self.num_workers = place.index, place.num_workers
         #: By policy id: the number of the `sync_weights` call that its weights are from.
         self.weights_versions: dict[Hashable, int] = dict.fromkeys(settings.policies, 0)
-        self._settings, self._place, self._tally, self._beat = settings, place, tally, beat
+        self._settings, self._place, self._metrics, self._beat = settings, place, metrics, beat
         self._streams = GlobalStreams(derive_seed(settings.seed, "worker", place.index, place.generation))
         self._envs: WorkerEnvs | None = None
         self._run: Run | None = None
@@ -111,13 +111,13 @@ class Worker:
         policy_id = self._only(policy_id)
         if self._settings.observation_filter is None:
             return obs
-        return self._tally.filters.normalize(policy_id, self._spaces[policy_id][0], obs)
+        return self._metrics.filters.normalize(policy_id, self._spaces[policy_id][0], obs)
 
     def stop(self) -> None:
         """Close the envs. The policies stay usable."""
         envs, self._envs, self._run, self._stopped = self._envs, None, None, True
         if envs is not None:
-            envs.engine.close()
+            envs.stepper.close()
 
     def _only(self, policy_id: Hashable) -> Hashable:
         sole = policy_id is None and len(self.policies) == 1
@@ -128,8 +128,8 @@ class Worker:
             raise UsageError(f"worker {self.worker_index} is stopped")
         if self._settings.env_creator is None:
             raise UsageError("there is no env to sample from, as env_creator is None")
-        if self._envs is not None and self._envs.engine.client.refusal is not None:  # An env has raised.
-            self._envs.engine.close()
+        if self._envs is not None and self._envs.stepper.group.refusal is not None:  # An env has raised.
+            self._envs.stepper.close()
             self._envs = self._run = None
         if self._envs is None:
             rebuilding = starting_up(self._beat, self._place.pool_options.get("start_timeout"))
@@ -179,7 +179,7 @@ class Worker:
             tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
             buffers.append(AgentBuffer(agent, policy_id, tree, envs.count))
         seeds = [(base + number) % SEED_LIMIT for number in numbers]
-        return Run(settings, envs, seeds, buffers, self._tally, self._callbacks)
+        return Run(settings, envs, seeds, buffers, self._metrics, self._callbacks)
 
 
 def _copy_weights(policy: Any) -> Any:

@@ -12,16 +12,16 @@ from typing import Any, Self
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.randomness import check_seed
 from shmvec.collect.rewards import reward_bound
-from shmvec.collect.workers.crew import Crew, Resources, finish_apply
 from shmvec.collect.workers.inputs import SAMPLER, Inputs
+from shmvec.collect.workers.metrics import EpisodeRecord, Metrics
 from shmvec.collect.workers.outputs import Outputs
 from shmvec.collect.workers.remote import RemoteWorker
+from shmvec.collect.workers.remote_workers import RemoteWorkers, Resources, finish_apply
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces, check_choice
-from shmvec.collect.workers.tally import EpisodeRecord, Tally
 from shmvec.collect.workers.worker import Worker
-from shmvec.engine.gate import exclusive
-from shmvec.engine.options import Options, check_integer
 from shmvec.policy.updates import ScalarTracker
+from shmvec.workers.gate import exclusive
+from shmvec.workers.options import Options, check_integer
 
 _NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps"
 
@@ -90,29 +90,33 @@ class WorkerSet:
             policies_to_train=to_train if isinstance(to_train, str) else list(to_train),  # type: ignore[arg-type]
         )
         parsed = Options.parse(options)
-        self._inputs, self._outputs, self._tally = Inputs(input, settings, shuffle_input), Outputs(), Tally()
+        self._inputs, self._outputs, self._metrics = (
+            Inputs(input, settings, shuffle_input),
+            Outputs(),
+            Metrics(),
+        )
         if env_creator is None and (num_workers or local_env or self._inputs.live):
             raise ValueError("env_creator may be None only with num_workers=0 and an input that is not live")
-        self._crew = Crew(backend, settings, parsed, self._tally, worker_resources)
-        self._crew.unlimited_restarts = backend == "ray" and "max_restarts" not in options
+        self._remote = RemoteWorkers(backend, settings, parsed, self._metrics, worker_resources)
+        self._remote.unlimited_restarts = backend == "ray" and "max_restarts" not in options
         self._version = 0
         self._gate = threading.RLock(), SimpleNamespace(refusal=None)
         cleanup = contextlib.ExitStack()
-        cleanup.callback(self._crew.stop)
+        cleanup.callback(self._remote.stop)
         cleanup.callback(self._outputs.close)
         self._finalizer = weakref.finalize(self, _close, cleanup, os.getpid())
         try:
             if num_workers:
-                self._crew.add(num_workers, validate=True)
+                self._remote.add(num_workers, validate=True)
             spaces = (
-                self._inputs.spaces() if env_creator is None else None if local_env else self._crew.spaces
+                self._inputs.spaces() if env_creator is None else None if local_env else self._remote.spaces
             )
             pool = {key: getattr(parsed, key) for key in ("worker_threads", "step_timeout", "start_timeout")}
             self._local = Worker(
-                settings, Place(0, num_workers, 0, not num_workers, pool), self._tally, spaces
+                settings, Place(0, num_workers, 0, not num_workers, pool), self._metrics, spaces
             )
             cleanup.callback(self._local.stop)
-            self._crew.spaces = self._crew.spaces or self._local._spaces
+            self._remote.spaces = self._remote.spaces or self._local._spaces
             self._scalars = {key: ScalarTracker(policy) for key, policy in self._local.policies.items()}
             self._open_experience(output, output_infos)
             self._send_weights(list(policies))
@@ -134,7 +138,7 @@ class WorkerSet:
         return self._local
 
     def remote_workers(self) -> list[RemoteWorker]:
-        return list(self._crew.members)
+        return list(self._remote.members)
 
     def trainable_policies(self) -> list[Hashable]:
         return list(self._settings.policies_to_train)
@@ -148,9 +152,9 @@ class WorkerSet:
         pending = self._outputs.pending
         if not pending:  # Otherwise the last call was interrupted, or could not write.
             if (source := self._inputs.draw()) is not None:
-                return source(max(len(self._crew.members), 1) * self._settings.envs_per_worker)
-            if self._crew.members:
-                self._crew.sample(first_ready, pending)
+                return source(max(len(self._remote.members), 1) * self._settings.envs_per_worker)
+            if self._remote.members:
+                self._remote.sample(first_ready, pending)
             else:
                 pending += self._local.sample()
         return self._outputs.deliver()
@@ -165,27 +169,27 @@ class WorkerSet:
 
     def _send_weights(self, ids: list[Hashable]) -> None:
         self._local.weights_versions.update(dict.fromkeys(ids, self._version))
-        if self._crew.started:
+        if self._remote.started:
             scalars = {key: self._scalars[key].read(self._local.policies[key]) for key in ids}
-            self._crew.sync(self._local.get_weights(ids), scalars, self._version)
+            self._remote.sync(self._local.get_weights(ids), scalars, self._version)
 
     @exclusive
     def add_workers(self, count: int) -> list[RemoteWorker]:
         """Start more remote workers, with new indices and seeds and the weights of the last sync."""
-        added = self._crew.add(check_integer("count", count, 0), validate=False)
-        if not self._crew.has_weights:  # Until now a sync has had nobody to take a snapshot for.
+        added = self._remote.add(check_integer("count", count, 0), validate=False)
+        if not self._remote.has_weights:  # Until now a sync has had nobody to take a snapshot for.
             self.sync_weights()
         return added
 
     @exclusive
     def reset(self, workers: Iterable[RemoteWorker]) -> None:
         """Make these the remote workers. No env is reset, and those left out live until they are stopped."""
-        self._crew.reset(workers)
+        self._remote.reset(workers)
 
     @exclusive
     def foreach_worker(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """`function(worker, *args)` on the local worker and on each remote one, side by side."""
-        calls = self._crew.start_apply(function, *args)
+        calls = self._remote.start_apply(function, *args)
         return [self._local.apply(function, *args), *finish_apply(calls)]
 
     def foreach_worker_with_index(self, function: Callable[[Worker, int], Any]) -> list[Any]:
@@ -210,12 +214,12 @@ class WorkerSet:
 
     def finished_episodes(self) -> list[EpisodeRecord]:
         """The episodes that have ended in what was sampled since the last call; the latest 10,000."""
-        episodes = self._tally.episodes
+        episodes = self._metrics.episodes
         return [episodes.popleft() for _ in range(len(episodes))]
 
     def get_filters(self) -> dict[Hashable, dict[str, dict[str, Any]]]:
         """A copy of the merged statistics: `{policy_id: {leaf: {"count", "mean", "squares"}}}`."""
-        return self._tally.filters.export()
+        return self._metrics.filters.export()
 
     @exclusive
     def set_filters(self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]]) -> None:
@@ -223,16 +227,16 @@ class WorkerSet:
         self._settings.check_ids(state, "state")
         if state and self._settings.observation_filter is None:
             raise ValueError('this set has no filter to restore; make it with observation_filter="mean_std"')
-        self._tally.filters.restore(state, {key: pair[0] for key, pair in self._local._spaces.items()})
+        self._metrics.filters.restore(state, {key: pair[0] for key, pair in self._local._spaces.items()})
 
     @property
     def worker_pids(self) -> list[int]:
         """The process id of each remote worker, on its own machine."""
-        return [pid for worker in self._crew.members if (pid := worker.pid) is not None]
+        return [pid for worker in self._remote.members if (pid := worker.pid) is not None]
 
     def stats(self) -> dict[str, Any]:
         """Counters since construction, which stay readable after `stop`."""
-        workers = [worker._stats() for worker in self._crew.everyone]
+        workers = [worker._stats() for worker in self._remote.everyone]
         return {
             "steps": self._local._steps + sum(worker["steps"] for worker in workers),
             "restarts": sum(worker["restarts"] for worker in workers),

@@ -83,7 +83,7 @@ def test_an_interrupted_sample_of_one_worker_comes_with_its_next(tmp_path):
 
 def test_the_filter_is_compiled_before_the_first_step():
     def signatures(worker):
-        from shmvec.jit import stats
+        from shmvec.compiled import stats
 
         return [len(kernel.signatures) for kernel in (stats._add, stats._pool, stats._standardize)]
 

@@ -1,0 +1,186 @@
+"""CompiledEnv: an env written as a few numba functions, and stepped thousands at a time."""
+
+import contextlib
+import copy
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from shmvec.compiled import fields
+from shmvec.compiled.block import CompiledBlock
+from shmvec.compiled.episodes import DUE, MOST_STEPS
+from shmvec.compiled.kernels import compile_loop, plain_function
+from shmvec.compiled.rows import EnvRows
+from shmvec.compiled.single import SingleEnv
+from shmvec.compiled.streams import STREAM
+from shmvec.envs.block import Block, EnvsFailed
+from shmvec.workers.options import check_integer
+
+_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+#: A worker pays once its share of a step takes this long. Below that, handing the rows from one
+#: core's cache to another's costs what the second core saves.
+_WORKER_SECONDS = 75e-6
+_PROBE_ENVS, _PROBE_STEPS = 1024, 6
+
+
+class Loops(NamedTuple):
+    """An env's compiled loops, and the records that they take."""
+
+    reset: Any
+    step: Any
+    observe: Any  #: None if the state is the observation.
+    action: np.dtype[Any]
+    obs: np.dtype[Any]
+
+
+class CompiledEnv:
+    """An env factory. A pool of equal ones steps them all in compiled loops: see docs/compiled.md.
+
+        def reset(state, params, rng): ...
+        def step(state, params, action, rng): return reward, terminated
+        def observe(state, params, obs): ...
+
+    `state` and `params` map field names to first values, which fix each field's dtype and shape. Every
+    env has its own record of each. `reset_options` names the params that one reset's options may
+    override. Without `observe`, the observation is the state's fields in order.
+    """
+
+    def __init__(
+        self,
+        reset: Callable[..., None],
+        step: Callable[..., tuple[Any, Any]],
+        observe: Callable[..., None] | None = None,
+        *,
+        observation_space: gymnasium.Space[Any],
+        action_space: gymnasium.Space[Any],
+        state: Mapping[str, Any],
+        params: Mapping[str, Any] | None = None,
+        reset_options: Sequence[str] = (),
+        max_episode_steps: int | None = None,
+    ) -> None:
+        self._reset, self._step = plain_function("reset", reset), plain_function("step", step)
+        self._observe = None if observe is None else plain_function("observe", observe)
+        self.observation_space = _checked_space("observation_space", observation_space)
+        self.action_space = _checked_space("action_space", action_space)
+        self.max_episode_steps = _checked_limit(max_episode_steps)
+        self.reset_options = tuple(reset_options)
+        self._state, self._params = fields.record_of("state", state), fields.record_of("params", params or {})
+        if both := sorted(set(state) & set(params or ())):
+            raise ValueError(f"{both[0]!r} is a field of both state and params; rename one")
+        if isinstance(reset_options, str) or not set(reset_options) <= set(params or ()):
+            raise ValueError(f"reset_options must list names from params, but is {reset_options!r}")
+        if observe is None:
+            self._require_observable_state()
+
+    @staticmethod
+    def builtin(env_id: str, **settings: Any) -> "CompiledEnv":
+        """The factory of a built-in env such as "shmvec/CartPole-v1", with `settings` as in `configured`."""
+        from shmvec.compiled.classic import find
+
+        return find(env_id).configured(**settings)
+
+    def configured(self, **settings: Any) -> Self:
+        """A copy with other values for params or `max_episode_steps`. It needs no compiling of its own."""
+        if settings.pop("render_mode", None) is not None:
+            raise ValueError("compiled envs draw nothing; render Gymnasium's own env instead")
+        if not settings:
+            return self
+        other = copy.copy(self)
+        other.max_episode_steps = _checked_limit(settings.pop("max_episode_steps", self.max_episode_steps))
+        other._params, known = self._params.copy(), fields.names_of(self._params)
+        for name, value in settings.items():
+            if name not in known:
+                raise TypeError(f"unknown setting {name!r}; the env takes {[*known, 'max_episode_steps']}")
+            fields.assign(other._params, 0, name, value)
+        return other
+
+    def __call__(self, **settings: Any) -> gymnasium.Env[Any, Any]:
+        """One env by itself, which is stepped from Python and can be wrapped."""
+        env = SingleEnv(EnvRows(self.configured(**settings), 1), 0)
+        env.observation_space, env.action_space = copy.deepcopy((self.observation_space, self.action_space))
+        return env
+
+    def make_block(self, envs: range) -> Block:
+        return CompiledBlock(EnvRows(self, len(envs)))
+
+    def default_workers(self, num_envs: int, cores: int) -> int:
+        """Decided by timing a few steps. Results never depend on the answer."""
+        seconds = num_envs * self._seconds_per_step(min(num_envs, _PROBE_ENVS))
+        workers = min(cores, int(seconds / _WORKER_SECONDS))
+        return workers if workers > 1 else 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CompiledEnv) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash((self._reset, self._step, self._observe))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without compiled code: a worker finds that in the disk cache."""
+        return {name: value for name, value in vars(self).items() if name != "_loops"}
+
+    def _identity(self) -> tuple[Any, ...]:
+        records = [
+            (record.dtype, [record[name].tobytes() for name in fields.names_of(record)])
+            for record in (self._state, self._params)
+        ]
+        settings = self.observation_space, self.action_space, self.reset_options, self.max_episode_steps
+        return self._reset, self._step, self._observe, records, settings
+
+    @functools.cached_property
+    def _loops(self) -> Loops:
+        state, params, space = self._state.dtype, self._params.dtype, self.observation_space
+        discrete = self.action_space.dtype.kind != "f"
+        action = fields.boxed(np.dtype(np.int64 if discrete else np.float64), self.action_space.shape)
+        obs = fields.boxed(space.dtype, space.shape or (1,))
+        outcome = np.dtype(np.float64), np.dtype(bool)
+        return Loops(
+            compile_loop("reset", self._reset, [state, params, STREAM]),
+            compile_loop("step", self._step, [state, params, action, STREAM, *outcome]),
+            self._observe and compile_loop("observe", self._observe, [state, params, obs]),
+            action,
+            obs,
+        )
+
+    def _require_observable_state(self) -> None:
+        space, record = self.observation_space, self._state.dtype
+        dtype, *others = {record[name].base for name in record.names or ()}
+        size = record.itemsize // dtype.itemsize
+        if others or size != math.prod(space.shape) or (dtype.kind == "f" and space.dtype.kind != "f"):
+            raise ValueError(
+                f"without `observe`, the state must be {math.prod(space.shape)} numbers of one dtype that "
+                f"fit {space}, but it is {record}; pass a function observe(state, params, obs)"
+            )
+
+    def _seconds_per_step(self, count: int) -> float:
+        envs, space = EnvRows(self, count), copy.deepcopy(self.action_space)
+        actions = np.array([space.sample() for _ in range(8)])[np.arange(count) % 8]
+        outcome = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
+        obs, times = np.zeros((count, *self.observation_space.shape), self.observation_space.dtype), []
+        with contextlib.suppress(EnvsFailed):  # It may refuse random actions. That is no error of the user's.
+            envs.reset(envs.all)
+            for _ in range(_PROBE_STEPS):
+                start = time.perf_counter()
+                envs.step(envs.all, actions, outcome, DUE)
+                envs.observe(envs.all, obs)
+                times.append(time.perf_counter() - start)
+        return min(times, default=0.0) / count
+
+
+def _checked_space(name: str, space: Any) -> Any:
+    if not (isinstance(space, _ARRAY_SPACES) and fields.is_numeric(space.dtype) and all(space.shape)):  # type: ignore[arg-type]
+        raise TypeError(
+            f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary that is neither empty nor "
+            f"float16, not {space!r}; flatten a nested space into one Box"
+        )
+    return space
+
+
+def _checked_limit(steps: Any) -> int | None:
+    return None if steps is None else check_integer("max_episode_steps", steps, 1, MOST_STEPS)

@@ -1,0 +1,96 @@
+"""Generalised advantage estimation."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from shmvec.buffers.actions import as_array
+from shmvec.buffers.tree import Array
+from shmvec.compiled.cached import cached_kernel
+
+
+def gae(
+    rewards: Any,
+    values: Any,
+    next_values: Any,
+    terminated: Any,
+    truncated: Any,
+    final_values: Any,
+    *,
+    gamma: float,
+    lam: float,
+) -> tuple[Array, Array]:
+    """Advantages, and returns (advantages plus `values`), for T steps of N envs.
+
+    The arguments are arrays or tensors, all [T, N] but `next_values` [N], the values of the
+    observations that follow the last step. Nothing crosses the end of an episode. A terminated one
+    is worth nothing afterwards. One that is truncated and not terminated is worth its entry of
+    `final_values`, which is read nowhere else.
+
+    The sums are taken in float64. The results are new arrays [T, N]: float64 if `values` is, else float32.
+    """
+    gamma, lam = check_discount("gamma", gamma), check_discount("lam", lam)
+    rewards, values = as_array(rewards), as_array(values)
+    if len(shape := rewards.shape) != 2:
+        raise ValueError(f"rewards must be [T, N], but has shape {shape}; for one env, use rewards[:, None]")
+    dtype = np.float64 if values.dtype == np.float64 else np.float32
+    advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
+    _sweep(
+        _checked("rewards", rewards, shape, np.float64),
+        _checked("values", values, shape, dtype),
+        _checked("next_values", next_values, shape[1:], np.float64),
+        _checked("terminated", terminated, shape, bool),
+        _checked("truncated", truncated, shape, bool),
+        _checked("final_values", final_values, shape, np.float64),
+        gamma,
+        lam,
+        advantages,
+        returns,
+    )
+    return advantages, returns
+
+
+def check_discount(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return float(value)
+
+
+def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> Array:
+    """The kernel checks no bounds, and is compiled anew for each dtype and layout."""
+    array = as_array(value)
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but must have {shape} to go with the rewards")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    return np.ascontiguousarray(array, dtype)
+
+
+@cached_kernel
+def _sweep(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    truncated: Array,
+    final_values: Array,
+    gamma: float,
+    lam: float,
+    advantages: Array,
+    returns: Array,
+) -> None:
+    steps, envs = rewards.shape
+    later_value, later_advantage = next_values.copy(), np.zeros(envs)
+    for t in range(steps - 1, -1, -1):
+        for env in range(envs):
+            # Branches rather than masks: what is not read may be NaN.
+            if terminated[t, env]:
+                future = 0.0
+            elif truncated[t, env]:
+                future = final_values[t, env]
+            else:
+                future = later_value[env] + lam * later_advantage[env]
+            returns[t, env] = target = rewards[t, env] + gamma * future
+            advantages[t, env] = later_advantage[env] = target - values[t, env]
+            later_value[env] = values[t, env]

@@ -1,1 +1,0 @@
-"""The worker loop, its supervisor and its client."""

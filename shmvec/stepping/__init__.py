@@ -1,0 +1,1 @@
+"""Steps, resets and their results, in shared buffers."""

@@ -1,0 +1,129 @@
+"""The front for PettingZoo's parallel envs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from shmvec.buffers.tree import Array
+from shmvec.stepping.pool import EnvOwner
+from shmvec.vector.agent_rows import AgentVectorEnv
+from shmvec.vector.games import Games, Info, Round, vector_infos
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+
+ByAgent = dict[Any, Any]
+
+
+class MultiAgentVecEnv(EnvOwner):
+    """N PettingZoo parallel envs, with `{agent: array[N, ...]}` in and out. See docs/multi-agent.md.
+
+    Every result has every possible agent, with zeros where that agent is not in an env. An env is reset
+    once all its agents have ended. Everything returned is the caller's to keep and to change.
+    """
+
+    def __init__(
+        self, env_fns: Sequence[Callable[[], Any]], *, autoreset_mode: Any = "SameStep", **options: Any
+    ) -> None:
+        self._games = games = Games(env_fns, autoreset_mode, options)
+        self._stepper = games.stepper
+        self.num_envs = count = games.num_envs
+        self.possible_agents = list(games.agents)
+        _, _, self.metadata, self.render_mode = games.stepper.specs[0]
+        self._observation_spaces = {a: batch_space(one, count) for a, one in games.observation_spaces.items()}
+        self._action_spaces = {a: batch_space(one, count) for a, one in games.action_spaces.items()}
+
+    def observation_space(self, agent: Any) -> Space[Any]:
+        """The space of an agent's batch of N observations."""
+        return self._observation_spaces[self._known(agent)]
+
+    def action_space(self, agent: Any) -> Space[Any]:
+        """The space of an agent's batch of N actions."""
+        return self._action_spaces[self._known(agent)]
+
+    def single_observation_space(self, agent: Any) -> Space[Any]:
+        return self._games.observation_spaces[self._known(agent)]  # type: ignore[no-any-return]
+
+    def single_action_space(self, agent: Any) -> Space[Any]:
+        return self._games.action_spaces[self._known(agent)]  # type: ignore[no-any-return]
+
+    @property
+    def alive(self) -> ByAgent:
+        """For each agent, a new bool [N]: the envs in which it acts in the next step."""
+        return self._by_agent(self._games.alive)
+
+    def reset(self, seed: Any = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        """Observations and infos. An integer gives env i `seed + i`. A list, of seeds or of options, has
+        an entry for each env."""
+        result = self._games.reset(seed, options)
+        return result.obs, self._infos(result)
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        """Takes actions [N, ...] for every possible agent; they are ignored where it is not alive.
+
+        For each agent: observations [N, ...], rewards float64 [N], terminations and truncations bool [N],
+        and infos in Gymnasium's layout.
+        """
+        if not isinstance(actions, Mapping):
+            raise TypeError(f"actions must be a dict with a batch for each agent, not {type(actions)}")
+        for agent in actions:
+            self._known(agent)
+        result = self._games.step(actions)
+        rewards, terminations, truncations = map(self._by_agent, result[1:4])
+        return result.obs, rewards, terminations, truncations, self._infos(result)
+
+    def state(self) -> Any:
+        """The global states [N, ...] that go with the latest observations; a tuple if they do not stack.
+
+        While it is asked for between all steps, it comes with the step's results.
+        """
+        states = self._games.states()
+        stack = all(isinstance(each, np.ndarray) and each.shape == states[0].shape for each in states)
+        return np.stack(states) if stack else tuple(states)
+
+    def render(self) -> list[Any]:
+        """What each env renders."""
+        return self.call("render")
+
+    def as_vector_env(self) -> VectorEnv:
+        """A Gymnasium `VectorEnv` over the same envs, with a row for each agent of each."""
+        return AgentVectorEnv(self._games)
+
+    def as_sb3(self) -> "VecEnv":
+        """A Stable-Baselines3 `VecEnv` over the same envs, with a row for each agent of each."""
+        from shmvec.vector.sb3_agents import AgentVecEnv
+
+        return AgentVecEnv(self._games)
+
+    def close(self) -> None:
+        """Close the envs, each within `close_timeout`, and end the workers. Results stay valid."""
+        self._games.close()
+
+    def _apply(self, function: Callable[..., Any], args: Any, env_ids: Any, key: Any = None) -> list[Any]:
+        return self._games.apply(function, args, env_ids, key)
+
+    def _known(self, agent: Any) -> Any:
+        if agent not in self._action_spaces:
+            raise ValueError(f"there is no agent {agent!r}; the possible agents are {self._games.agents}")
+        return agent
+
+    def _by_agent(self, table: Array) -> ByAgent:
+        return dict(zip(self._games.agents, table.T.copy(), strict=True))
+
+    def _infos(self, result: Round) -> dict[Any, Info]:
+        agents = self._games.agents
+        endings = {row: ending for row, ending in result.endings.items() if ending.observed}
+        parts = zip(agents, _deal(result.infos, len(agents)), _deal(endings, len(agents)), strict=True)
+        return {agent: vector_infos(infos, ends, self.num_envs) for agent, infos, ends in parts}
+
+
+def _deal(by_row: Mapping[int, Any], num_agents: int) -> list[dict[int, Any]]:
+    """For each agent, its values by env."""
+    hands: list[dict[int, Any]] = [{} for _ in range(num_agents)]
+    for row, value in by_row.items():
+        hands[row % num_agents][row // num_agents] = value
+    return hands

@@ -1,0 +1,100 @@
+"""A vector env of flat float64 arrays, for hand-written envs and trainers with no Gymnasium in them."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from shmvec.buffers.actions import as_array
+from shmvec.buffers.records import Rows
+from shmvec.buffers.tree import Array
+from shmvec.envs.adapters import Adapter, GymEnv, Step, adapt, five_values
+from shmvec.errors import MismatchError
+from shmvec.stepping.pool import EnvOwner
+from shmvec.stepping.results import Tables
+from shmvec.vector.wrapping import wrapping_stepper
+
+_NO_INFO: dict[str, Any] = {}
+
+
+class PlainVecEnv(EnvOwner):
+    """`n` envs with observations of `obs_dim` numbers and actions of `act_dim`. See docs/plain.md.
+
+    Everything that it returns is the caller's to keep and to change.
+    """
+
+    def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Any) -> None:
+        self._stepper = stepper = wrapping_stepper(
+            env_fns, as_flat, options, read_infos=_cut_short, equal_spaces=()
+        )
+        self.n = stepper.num_envs
+        self.obs_dim: int = stepper.obs_tree.leaves[0].shape[0]
+        self._action_shape = stepper.action_tree.leaves[0].shape
+        self.act_dim: int = math.prod(self._action_shape)
+        self._reshapes = len(self._action_shape) != 1
+
+    def reset(self, seed: int | Sequence[int | None] | None = None) -> Array:
+        """Returns float64 [n, obs_dim]. An integer `seed` gives env i `seed + i`."""
+        obs: Array = self._stepper.reset(seed)[0]
+        return obs
+
+    def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[int, Array]]:
+        """Take actions [n, act_dim], and reset the envs that end.
+
+        Returns observations, float64 [n, obs_dim]; rewards, float64 [n]; terminated and truncated,
+        bool [n]; and by env index the last observation of each episode that was only truncated.
+        """
+        if self._reshapes and (actions := as_array(actions)).shape == (self.n, self.act_dim):
+            actions = actions.reshape(self.n, *self._action_shape)
+        return self._stepper.step(actions)
+
+
+class _Flat(Adapter):
+    """Observes a vector, and drops the infos, which nobody could read."""
+
+    def __init__(self, env: Any) -> None:
+        observed, acted = env.observation_space, env.action_space
+        if acted.shape is None:
+            raise MismatchError(
+                f"PlainVecEnv needs actions that are one array, not {acted}; use ShmVectorEnv"
+            )
+        try:
+            size = spaces.flatdim(observed)
+        except (NotImplementedError, ValueError):
+            raise MismatchError(f"{observed} does not flatten to a vector; use ShmVectorEnv") from None
+        is_vector = isinstance(observed, spaces.Box) and len(observed.shape) == 1
+        flatten = None if is_vector else functools.partial(spaces.flatten, observed)
+        super().__init__(env, spaces.Box(-np.inf, np.inf, (size,), np.float64), acted, _flatten=flatten)
+        # Hand-written envs take microseconds, so one closure does the work of both adapters.
+        vars(self)["step"] = _flat_step((env.env if isinstance(env, GymEnv) else env).step, flatten)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        obs, _ = self.env.reset() if seed is None else self.env.reset(seed=seed)
+        return self._flatten(obs) if self._flatten else obs, _NO_INFO
+
+
+def as_flat(env: Any) -> _Flat:
+    return _Flat(adapt(env))
+
+
+def _flat_step(step: Callable[[Any], Step], flatten: Callable[[Any], Any] | None) -> Callable[[Any], Step]:
+    def flat_step(action: Any) -> Step:
+        result = step(action)
+        try:
+            obs, reward, terminated, truncated, _ = result
+        except (TypeError, ValueError):
+            obs, reward, terminated, truncated, _ = five_values(result)
+        return flatten(obs) if flatten else obs, reward, terminated, truncated, _NO_INFO
+
+    return flat_step
+
+
+def _cut_short(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> dict[int, Array]:
+    if 1 not in truncated.tobytes():
+        return {}
+    envs = (truncated & ~terminated).nonzero()[0]
+    finals = zip(envs.tolist(), tables.final_obs.values(envs), strict=True)
+    return {env: np.asarray(obs, np.float64) for env, obs in finals}

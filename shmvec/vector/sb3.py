@@ -1,0 +1,140 @@
+"""The drop-in for Stable-Baselines3's SubprocVecEnv."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmvec.buffers.records import Rows
+from shmvec.buffers.tree import Array
+from shmvec.envs import access
+from shmvec.envs.block import NoOptions
+from shmvec.stepping.results import Finals, Result, Tables
+from shmvec.stepping.stepper import Stepper
+from shmvec.vector.prefetch import Prefetcher
+from shmvec.vector.sb3_base import TIME_LIMIT, Indices, StepperVecEnv, as_batch
+
+_READ_ONLY = (access.has, access.get, access.is_wrapped)
+
+
+class ShmVecEnv(StepperVecEnv):
+    """A Stable-Baselines3 `VecEnv` that takes SubprocVecEnv's arguments, then shmvec's options.
+
+    Use it directly, or as `make_vec_env(..., vec_env_cls=ShmVecEnv)`. The spaces are those of env 0.
+    Everything that it returns is the caller's to keep and to change. docs/sb3.md lists the differences.
+    """
+
+    def __init__(
+        self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any
+    ) -> None:
+        self._stepper = stepper = Stepper(
+            env_fns,
+            options if start_method is None else options | {"start_method": start_method},
+            read_infos=_read_infos,
+            equal_spaces=(),
+            track_float32=True,
+        )
+        self._masks = Prefetcher(stepper, "action_masks")
+        try:
+            super().__init__(stepper.num_envs, *stepper.specs[0][:2])
+        except BaseException:
+            stepper.close()
+            raise
+
+    def reset(self) -> Any:
+        """Reset all envs with what `seed` and `set_options` have stored. A pending step is dropped."""
+        seeds, options = self._start_over()
+        self._masks.forget()
+        obs, *_, (infos, _, _) = self._stepper.reset(seeds, [each or NoOptions() for each in options])
+        self.reset_infos = tuple(infos)  # type: ignore[assignment]
+        self._reset_seeds()
+        self._reset_options()
+        return obs
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step with one action for each env. The result of a step still pending is dropped."""
+        self._before_step()
+        self._flight = self._stepper.start_step(as_batch(self._stepper.action_tree, actions))
+
+    def step_wait(self) -> tuple[Any, Array, Array, Any]:
+        """Observations [N, ...] in the space's dtypes, rewards [N], dones bool [N] and N info dicts.
+
+        Rewards are float32 if every env returned a float32, else float64. An env that is done has been
+        reset, and its info holds its last observation as "terminal_observation".
+        """
+        return self._translate(self._stepper.finish(self._take_flight()))
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Any]:
+        """`step_async` and `step_wait` in one, which lets the engine take its short way."""
+        if type(self) is not ShmVecEnv:  # A subclass may have changed either half.
+            return super().step(actions)
+        self._before_step()
+        return self._translate(self._stepper.step(as_batch(self._stepper.action_tree, actions)))
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        """Give each env its own copy of `value`, on its outermost wrapper. A restarted env gets it too."""
+        self._apply(access.set_on_outermost, (attr_name, value), indices, key=attr_name)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Call a method of each env, or of the outermost wrapper that has it.
+
+        While `action_masks` is asked for between all steps, its results come with the step's.
+        """
+        if method_name == self._masks.method and indices is None and not (method_args or method_kwargs):
+            self._require_open()
+            return self._masks.call()
+        return self._apply(access.call, (method_name, method_args, method_kwargs), indices)
+
+    def close(self) -> None:
+        super().close()
+        self._masks.close()
+
+    def _before_step(self) -> None:
+        self._require_open()
+        self._masks.before_step()
+        self._flight = None
+
+    def _translate(self, result: Result) -> tuple[Any, Array, Array, Any]:
+        obs, rewards, terminated, truncated, (infos, finals, reward_is_float32) = result
+        self._masks.after_step()
+        dones = terminated
+        if finals:
+            reset_infos, dones = list(self.reset_infos), terminated | truncated
+            for env, last_obs, last_info in zip(*finals, strict=True):
+                reset_infos[env], infos[env] = infos[env], last_info
+                last_info["terminal_observation"] = last_obs
+            self.reset_infos = tuple(reset_infos)  # type: ignore[assignment]
+        for info in infos:
+            info[TIME_LIMIT] = False
+        for env in finals.positions if finals else ():
+            infos[env][TIME_LIMIT] = not terminated.item(env)
+        return obs, rewards.astype(np.float32) if reward_is_float32 else rewards, dones, tuple(infos)
+
+    def _apply_to_rows(
+        self, function: Callable[..., Any], args: Sequence[Any], rows: list[int], key: Hashable
+    ) -> list[Any]:
+        if function not in _READ_ONLY:
+            self._masks.forget()
+        # An env that is listed again is called again, in a later round.
+        rounds: dict[int, list[int]] = {}
+        seen: Counter[int] = Counter()
+        for position, env in enumerate(rows):
+            rounds.setdefault(seen[env], []).append(position)
+            seen[env] += 1
+        results: dict[int, Any] = {}
+        for positions in rounds.values():
+            selection = self._stepper.select([rows[position] for position in positions])
+            values = self._stepper.apply(function, [args] * len(positions), selection, key=key)
+            results.update(zip(positions, values, strict=True))
+        return [results[position] for position in range(len(rows))]
+
+
+def _read_infos(
+    tables: Tables, rows: Rows, terminated: Array, truncated: Array
+) -> tuple[list[dict[Any, Any]], Finals | None, bool]:
+    """A dict for each env, the episodes that ended, and whether all rewards were float32."""
+    reward_is_float32 = 0 not in tables.reward_is_float32.tobytes()
+    return tables.info.values(rows), tables.finals(rows, terminated, truncated), reward_is_float32

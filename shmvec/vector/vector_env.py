@@ -1,0 +1,261 @@
+"""The drop-in for Gymnasium's AsyncVectorEnv."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.vector import VectorEnv, utils
+from gymnasium.vector.async_vector_env import AsyncState
+
+from shmvec.buffers.tree import Array
+from shmvec.envs import access
+from shmvec.envs.spaces import same_space
+from shmvec.errors import ShmvecError
+from shmvec.stepping.owner import StepperOwner
+from shmvec.stepping.results import Result
+from shmvec.stepping.stepper import Stepper
+from shmvec.vector.versions import LEGACY, AutoresetMode, read_infos, set_attribute
+from shmvec.workers.options import check_integer, check_seconds
+
+_IDLE = AsyncState.DEFAULT
+
+
+class ShmVectorEnv(StepperOwner, VectorEnv):
+    """Takes AsyncVectorEnv's arguments, then shmvec's options. docs/migration.md lists the differences.
+
+    The arguments, the default autoreset mode and the layout of infos are those of the installed Gymnasium.
+    """
+
+    if TYPE_CHECKING or not LEGACY:
+
+        def __init__(
+            self,
+            env_fns: Sequence[Callable[[], Any]],
+            shared_memory: bool = True,
+            copy: bool = True,
+            context: str | None = None,
+            daemon: bool = True,
+            worker: None = None,
+            observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+            autoreset_mode: Any = "NextStep",
+            max_concurrency: int | None = None,
+            **options: Any,
+        ) -> None:
+            self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+            self.context, self.daemon, self.worker = context, daemon, worker
+            self._start(observation_mode, autoreset_mode, max_concurrency, options)
+
+        @property  # type: ignore[misc]
+        def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+            return self.get_attr("np_random")
+
+        @property
+        def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+            return self.get_attr("np_random_seed")
+
+    else:
+
+        def __init__(
+            self,
+            env_fns: Sequence[Callable[[], Any]],
+            observation_space: Space[Any] | None = None,
+            action_space: Space[Any] | None = None,
+            shared_memory: bool = True,
+            copy: bool = True,
+            context: str | None = None,
+            daemon: bool = True,
+            worker: None = None,
+            *,
+            observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+            autoreset_mode: Any = "SameStep",
+            max_concurrency: int | None = None,
+            **options: Any,
+        ) -> None:
+            self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+            self.context, self.daemon, self.worker = context, daemon, worker
+            self.is_vector_env, self.closed, self.viewer = True, False, None
+            self._start(observation_mode, autoreset_mode, max_concurrency, options)
+            for name, given in ("observation_space", observation_space), ("action_space", action_space):
+                if given is not None and not same_space(given, own := getattr(self, f"single_{name}")):
+                    self.close()
+                    raise ShmvecError(f"{name} is {given}, but the envs have {own}; leave the argument out")
+
+    def _start(
+        self, observation_mode: Any, autoreset_mode: Any, max_concurrency: int | None, options: dict[str, Any]
+    ) -> None:
+        if self.worker is not None:
+            raise ValueError("a custom `worker` speaks AsyncVectorEnv's pipe protocol; use a wrapper instead")
+        if max_concurrency is not None:
+            check_integer("max_concurrency", max_concurrency, 1)
+        _check_observation_mode(observation_mode)
+        self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._stepper = stepper = Stepper(
+            self.env_fns,
+            options if self.context is None else options | {"start_method": self.context},
+            autoreset_mode=self.autoreset_mode,
+            read_infos=read_infos,
+            equal_spaces=["action_space"] + ["observation_space"] * (observation_mode == "same"),
+            most_workers=max_concurrency,  # A worker is inside one env at a time.
+        )
+        self.num_envs = stepper.num_envs
+        self.single_observation_space, self.single_action_space, metadata, self.render_mode = stepper.specs[0]
+        self.metadata = metadata | {"autoreset_mode": self.autoreset_mode}
+        self.action_space = utils.batch_space(self.single_action_space, self.num_envs)
+        if isinstance(observation_mode, tuple):
+            self.observation_space, self.single_observation_space = observation_mode
+        elif observation_mode == "same":
+            self.observation_space = utils.batch_space(self.single_observation_space, self.num_envs)
+        else:
+            singles = [spec.observation_space for spec in stepper.specs]
+            self.observation_space = utils.batch_differing_spaces(singles)
+        self.observations: Any = None  #: The latest result.
+        self._state = _IDLE
+        self._pending: Any = None
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._require_idle("reset")
+        self.observations, *_, infos = self._stepper.finish(self._start_reset(seed, options))
+        return self.observations, infos
+
+    def step(self, actions: Any) -> Result:
+        if self._state is not _IDLE or self.closed:
+            self._require_idle("step")
+        result = self._stepper.step(actions)
+        self.observations = result[0]
+        return result
+
+    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        self._require_idle("reset_async")
+        self._pending, self._state = self._start_reset(seed, options), AsyncState.WAITING_RESET
+
+    def reset_wait(
+        self, timeout: float | None = None, seed: Any = None, options: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """The wrappers of Gymnasium 0.29 pass `seed` and `options` to both halves. Here they do nothing."""
+        self.observations, *_, infos = self._stepper.finish(*self._take(AsyncState.WAITING_RESET, timeout))
+        return self.observations, infos
+
+    def step_async(self, actions: Any) -> None:
+        self._require_idle("step_async")
+        self._pending, self._state = self._stepper.start_step(actions), AsyncState.WAITING_STEP
+
+    def step_wait(self, timeout: float | None = None) -> Result:
+        """After a timeout the step goes on, and the next call waits for it and drops its result."""
+        result = self._stepper.finish(*self._take(AsyncState.WAITING_STEP, timeout))
+        self.observations = result[0]
+        return result
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute, or what it returns if it can be called."""
+        self._require_idle("call")
+        return tuple(self._stepper.finish_apply(self._start_call(name, args, kwargs)))
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._require_idle("call_async")
+        self._pending, self._state = self._start_call(name, args, kwargs), AsyncState.WAITING_CALL
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        jobs, seconds = self._take(AsyncState.WAITING_CALL, timeout)
+        return tuple(self._stepper.finish_apply(jobs, timeout=seconds))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or tuple has a value for each env; anything else goes whole to every env."""
+        self._require_idle("set_attr")
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(f"set_attr got {len(values)} values for {self.num_envs} envs; pass one for each")
+        self._stepper.apply(set_attribute, [(name, value) for value in values], key=name)
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    @property
+    def processes(self) -> list[Any]:
+        """A handle like `multiprocessing.Process` for each worker."""
+        return self._stepper.processes
+
+    def close(self, **kwargs: Any) -> None:
+        """Takes `timeout` and `terminate`, as `close_extras` does."""
+        VectorEnv.close(self, **kwargs)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """A pending call and the envs' own `close` get `timeout` seconds in all; by default each env
+        gets `close_timeout`. With `terminate` the workers are killed at once."""
+        seconds = None if timeout is None else check_seconds("timeout", timeout, zero=True)
+        if self._state is not _IDLE:
+            warnings.warn(
+                f"closing while a {self._state.value} is pending; its result is dropped", stacklevel=4
+            )
+        self._stepper.close(0 if terminate else seconds)
+        self._state, self._pending, self.observations = _IDLE, None, None
+
+    def __del__(self) -> None:
+        """The engine closes itself when it is collected. Older base classes would try to, too."""
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError(f"this {type(self).__name__} is closed")
+
+    def _require_idle(self, method: str) -> None:
+        self._require_open()
+        if self._state is not _IDLE:
+            pending = self._state.value
+            raise AlreadyPendingCallError(f"{method} must wait: call {pending}_wait first", pending)
+
+    def _take(self, expected: AsyncState, timeout: float | None) -> tuple[Any, float]:
+        self._require_open()
+        if self._state is not expected:
+            name = expected.value
+            raise NoAsyncCallError(f"{name}_wait has nothing to wait for: call {name}_async first", name)
+        seconds = check_seconds("timeout", timeout, zero=True)
+        self._state = _IDLE
+        return self._pending, seconds
+
+    def _start_reset(self, seed: Any, options: dict[str, Any] | None) -> Any:
+        if isinstance(seed, np.integer):
+            raise TypeError(f"seed must be a Python int, or a list of them; pass int({seed!r})")
+        mask = None
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+        return self._stepper.start_reset(
+            seed, options if options is None else [options] * self.num_envs, mask
+        )
+
+    def _start_call(self, name: str, args: Any, kwargs: Any) -> Any:
+        if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
+            raise ValueError(f"{name!r} cannot go through call(); use the vector env's own method")
+        return self._stepper.start_apply(access.call_or_get, [(name, args, kwargs)] * self.num_envs)
+
+
+def _check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, Space) for space in mode):
+            raise TypeError(f"observation_mode must pair the batched space with the single one, not {mode!r}")
+    elif mode not in ("same", "different"):
+        raise ValueError(f'observation_mode must be "same", "different" or a pair of spaces, not {mode!r}')
+    elif LEGACY and mode == "different":
+        raise ValueError(
+            'observation_mode="different" needs Gymnasium 1.0 or later; pass the pair '
+            "(batched space, single space) instead"
+        )
+
+
+def _checked_mask(mask: Any, num_envs: int) -> Array:
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f'options["reset_mask"] must be a numpy array, not a {type(mask).__name__}')
+    if mask.shape != (num_envs,):
+        raise ValueError(f'options["reset_mask"] has shape {mask.shape}, but must have {(num_envs,)}')
+    if mask.dtype != bool:
+        raise TypeError(f'options["reset_mask"] must have dtype bool, not {mask.dtype}')
+    if not mask.any():
+        raise ValueError('options["reset_mask"] is all False; it must choose at least one env')
+    return mask

@@ -1,0 +1,1 @@
+"""Supervised processes that host objects and run what they are sent."""

@@ -1,0 +1,55 @@
+import numpy as np
+from hypothesis import example, given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+from shmvec.buffers.records import ALL, RecordReader, RecordWriter
+from shmvec.buffers.schema import Schema
+from tests.support import assert_same
+
+dtypes = (
+    npst.boolean_dtypes() | npst.integer_dtypes() | npst.unsigned_integer_dtypes() | npst.floating_dtypes()
+)
+leaves = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.floats(),
+    st.text(max_size=3),
+    dtypes.flatmap(lambda dtype: npst.from_dtype(dtype, allow_nan=False)),
+    npst.arrays(dtypes, npst.array_shapes(min_dims=0, min_side=0)),
+)
+keys = st.sampled_from(["a", "b", 0, 1, True, 1.0, None])
+values = st.recursive(
+    leaves, lambda parts: st.dictionaries(keys, parts) | st.tuples(parts, parts), max_leaves=6
+)
+scalars = st.sampled_from(
+    [True, 3, 2**63, -0.5, np.bool_(True), np.int8(-2), np.uint64(2**64 - 1), np.float16(2), np.float32(0.1)]
+)
+flat_dicts = st.dictionaries(st.sampled_from(["a", 1, True]), scalars, max_size=3)
+
+
+def round_trips(steps):
+    ids, data, schemas = np.zeros(2, np.int64), np.zeros((2, 64), np.uint8), {}
+    writer = RecordWriter(ids, data, lambda form: schemas.update({Schema(form).id: Schema(form)}))
+    reader = RecordReader(ids, data, schemas)
+    for pair in steps:
+        for _ in range(3):  # The form is learnt, then recognised, then expected.
+            data.fill(0)
+            writer.write_each(range(2), pair)
+            reader.odd.update(writer.odd)
+            yield reader.values(ALL), list(pair)
+
+
+@given(st.lists(st.tuples(values, values), min_size=1, max_size=4))
+def test_any_value_comes_back_as_it_went_in(steps):
+    for got, want in round_trips(steps * 2):
+        assert_same(got, want)
+
+
+@given(st.lists(st.tuples(flat_dicts, flat_dicts), min_size=2, max_size=8))
+@example([({1: 3}, {"a": 3, 1: 3}), ({True: 3}, {1: 3, "a": 3}), ({1: 2**63}, {1: 3, "a": True})])
+@example([({"a": np.float16(2)}, {"a": 3}), ({}, {})])
+def test_flat_dicts_keep_their_keys_order_and_types_as_those_change(steps):
+    for got, want in round_trips(steps):
+        assert repr(got) == repr(want)
