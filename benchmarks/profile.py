@@ -19,7 +19,7 @@ from shmvec.cli.lineup import describe_machine
 from shmvec.cli.measure import figure, interleave
 from shmvec.cli.report import progress
 from shmvec.ipc import spinner
-from shmvec.workers.protocol import BUSY_NS, FINISHED_AT, ISSUED_AT
+from shmvec.workers.protocol import BUSY_NS, DONE_AT, ISSUED_AT
 
 PARTS = (
     "The caller checks and writes the actions",
@@ -49,7 +49,7 @@ class Profiled(VectorContender):
             envs.step(actions)
             returned = perf_counter_ns()
             finished, busy, issued = max(
-                (words[FINISHED_AT], words[BUSY_NS] - earlier, words[ISSUED_AT])
+                (words[DONE_AT], words[BUSY_NS] - earlier, words[ISSUED_AT])
                 for words, earlier in zip(workers, before, strict=True)
             )
             steps.append((issued - called, finished - busy - issued, busy, returned - finished))

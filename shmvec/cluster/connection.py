@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 import ray
 from ray._private import ray_constants, services
 
+from shmvec.errors import UsageError
+
 # Without the first, Ray finds its own address by aiming a socket at a public DNS server, and listens
 # on every interface. Despite its name, it holds on Linux too.
 _ENVIRON = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -40,6 +42,12 @@ def _set_variable(name: str, value: str | None) -> None:
 def _replace(stack: contextlib.ExitStack, module: Any, name: str, value: Any) -> None:
     stack.callback(setattr, module, name, getattr(module, name))  # A Ray that lacks it is not started.
     setattr(module, name, value)
+
+
+def check_connected() -> None:
+    """Or Ray would start a cluster unasked, with its defaults."""
+    if not ray.is_initialized():
+        raise UsageError("Ray has been shut down; stop a WorkerSet before ray.shutdown(), and make a new one")
 
 
 class Connection:

@@ -63,7 +63,7 @@ class ParameterEvaluator(TrialRunner):
         args = plan, vectors.dtype, vectors.shape[1:]
         descriptors = [*plan.descriptors, shared.descriptor]
         with self._own_streams:
-            scores = map_tasks(self._stepper, evaluate, len(vectors), *args, descriptors=descriptors)
+            scores = map_tasks(self._stepper.group, evaluate, len(vectors), *args, descriptors=descriptors)
         self._done += len(scores)
         return self._trees.obs.stack([score.obs for score in scores]), *_outcomes(scores)
 
@@ -104,10 +104,10 @@ class ParameterEvaluator(TrialRunner):
     ) -> list[Any]:
         with self._own_streams:
             jobs = [
-                start_task(self._stepper, worker, task, row, plan, *args, descriptors=plan.descriptors)
+                start_task(self._stepper.group, worker, task, row, plan, *args, descriptors=plan.descriptors)
                 for (row, worker), args in zip(seats, each, strict=False)
             ]
-            return finish_tasks(self._stepper, jobs)
+            return finish_tasks(self._stepper.group, jobs)
 
     def _draw(self, dist: Any, seen: Sequence[Any]) -> tuple[Array, list[Any]]:
         """Copies of one wave's vectors, and of each leaf of its contexts."""

@@ -88,11 +88,10 @@ class RolloutCollector(EnvOwner):
         """
         stepper = self._stepper
         stepper.group.settle()
-        jobs = stepper.reset_jobs(seed, options, None, stepper.scratch)
+        ticket = stepper.prepare_reset(seed, options, into=stepper.scratch)
         self._state = None
-        stepper.group.submit(jobs)
-        stepper.group.wait(jobs)
-        stepper.absorb(jobs)
+        stepper.group.send(ticket)
+        stepper.wait(ticket)
         self._state = Start.after_reset(stepper, stepper.reader.read(SCRATCH, ALL)[0])
 
     def close(self) -> None:

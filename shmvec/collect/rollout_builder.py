@@ -18,8 +18,7 @@ from shmvec.collect.rollout_rings import RolloutRing
 from shmvec.errors import MismatchError, ShmvecError
 from shmvec.stepping.results import ALL
 from shmvec.stepping.selection import Selection
-from shmvec.stepping.stepper import Stepper
-from shmvec.workers.link import Job
+from shmvec.stepping.stepper import Stepper, StepTicket
 
 if TYPE_CHECKING:
     from shmvec.collect.normalizer import Scaling
@@ -78,7 +77,7 @@ class RolloutBuilder:
         #: By step and group: the envs that were cut short, and each leaf of their final observations.
         self._finals: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
         self._answers = Answers(stepper.action_tree, shape)
-        self._sent: list[list[Job]] = []  # For each turn taken.
+        self._sent: list[StepTicket] = []  # For each turn taken.
         self._last_turn = horizon * len(groups)
         for column, first in zip(self._obs, start.obs, strict=True):
             column[0] = first
@@ -88,7 +87,7 @@ class RolloutBuilder:
     def turns_left(self) -> range:
         """Forget a turn that an interrupt cut short before its commit."""
         self._stepper.group.resume()
-        if self._sent and not self._sent[-1][0].seq:
+        if self._sent and not self._sent[-1].sent:
             self._sent.pop()
         return range(len(self._sent), self._last_turn)
 
@@ -118,12 +117,12 @@ class RolloutBuilder:
         """Check and keep what the policy returned, and start the group's step."""
         stepper, (t, group) = self._stepper, self._locate(turn)
         columns, extras = self._answers.split(answer)
-        jobs = stepper.step_jobs(stepper.action_tree.nest(columns), group.selection, (self._place.id, t + 1))
+        ticket = stepper.prepare_step(
+            stepper.action_tree.nest(columns), group.selection, (self._place.id, t + 1)
+        )
         self._answers.store(t, group.envs, columns, extras)
-        self._sent.append(jobs)
-        stepper.group.submit(jobs)
-        if t:
-            self._sent[turn - len(self._groups)].clear()  # Their replies can be large.
+        self._sent.append(ticket)
+        stepper.group.send(ticket)
 
     def finish(self) -> tuple[Rollout, Start]:
         for turn in range(self._last_turn, self._last_turn + len(self._groups)):
@@ -164,11 +163,9 @@ class RolloutBuilder:
         """Wait for the group's last step, and copy out what its next one would overwrite."""
         stepper, (t, group) = self._stepper, self._locate(turn)
         if t:
-            stepper.group.wait(jobs := self._sent[turn - len(self._groups)])
-            for job in jobs:
-                if job.error is not None:  # `absorb` would raise it only once, and the rows are torn.
-                    raise ShmvecError(f"this rollout cannot be finished: {job.error}")
-            stepper.absorb(jobs)
+            stepper.wait(ticket := self._sent[turn - len(self._groups)])
+            if ticket.failed:  # `wait` raises that only once, and the rows are half written.
+                raise ShmvecError("an interrupt cut a step of this rollout short; reset the envs")
             for index in self._odd:
                 self._obs[index][t, group.envs] = stepper.reader.pickled_obs[index][group.envs]
             if 1 in self._truncated[t - 1, group.envs].tobytes():

@@ -64,7 +64,7 @@ class EpisodeSampler(TrialRunner):
         plan = _Plan(snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate)
         with self._own_streams:
             episodes = map_tasks(
-                self._stepper, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
+                self._stepper.group, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
             )
         self._done += n
         return episodes

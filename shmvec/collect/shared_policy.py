@@ -10,7 +10,6 @@ from typing import Any, Self
 from shmvec.buffers.tree import Array
 from shmvec.collect.randomness import Streams
 from shmvec.collect.shared import SharedBuffers, pickle_apart, unpickle_apart
-from shmvec.collect.startup import starting_up
 from shmvec.context.libraries import import_libraries
 from shmvec.policy.snapshot import Code, Copier, Snapshot, load_code
 from shmvec.workers.session import Session
@@ -21,13 +20,13 @@ _versions = itertools.count()
 class SharedPolicy:
     """Pass it to a task as an argument, and `descriptor` as the task's first descriptor."""
 
-    def __init__(self, snapshot: Snapshot, start_timeout: float | None) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         parts = [snapshot.pickled_code, snapshot.data, *pickle_apart(snapshot.weights)]
         shared = SharedBuffers.write(parts, "the policy")
         self.descriptor, self._spans = shared.descriptor, shared.spans
         self._code: Code | None = snapshot.code
         self._version = next(_versions)
-        self._libraries, self._start_timeout = snapshot.libraries, start_timeout
+        self._libraries = snapshot.libraries
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"descriptor": None, "_code": None}
@@ -45,7 +44,7 @@ class SharedPolicy:
 
     def _load(self, session: Session) -> Copier:
         if not sys.modules.keys() >= set(self._libraries):  # The policy has been replaced since the start.
-            with starting_up(session.beat, self._start_timeout):
+            with session.starting():
                 import_libraries(self._libraries)
         shared = SharedBuffers(session.descriptors[0], self._spans)
 

@@ -1,4 +1,4 @@
-"""Runs code in the engine's workers: on a chosen one, or on whichever is idle.
+"""Runs code in a group's workers: on a chosen one, or on whichever is idle.
 
 The code is a function of the worker's `Session`. It keeps what must last in `session.state`, and
 reaches its envs by `session.apply`. A result over 32 KiB comes back through shared memory.
@@ -17,43 +17,43 @@ from typing import Any
 
 from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
-from shmvec.stepping.stepper import Stepper
-from shmvec.workers.link import Job
+from shmvec.workers.ticket import Ticket
+from shmvec.workers.group import WorkerGroup
 from shmvec.workers.session import Session
 
-_TICKET = struct.Struct("q")
+_INDEX = struct.Struct("q")
 _SHIFT_SECONDS = 0.25  # After this a worker hands in its results, so that they never pile up in it.
 _LOOK_SECONDS = 0.02  # How often a long task asks whether its result is still wanted.
 
 
 def start_task(
-    stepper: Stepper,
+    group: WorkerGroup,
     worker: int,
     function: Callable[..., Any],
     *args: Any,
     descriptors: Sequence[Descriptor] = (),
-) -> Job:
+) -> Ticket:
     """Queue `function(session, *args)` on one worker, behind whatever that has yet to do."""
-    job = stepper.group.call_job(worker, function, *args, descriptors=descriptors)
-    job.retry = True
-    stepper.group.submit([job])
-    return job
+    return group.submit(
+        {worker: group.request(worker, function, *args, descriptors=descriptors)}, retries=None
+    )
 
 
-def finish_tasks(stepper: Stepper, jobs: Sequence[Job]) -> list[Any]:
-    """Wait for all of `jobs`, and return their results in order. Raises what they raised."""
-    stepper.group.wait(jobs)
-    return stepper.group.results(jobs)
+def finish_tasks(group: WorkerGroup, tasks: Sequence[Ticket]) -> list[Any]:
+    """Wait for all of `tasks`, and return their results in order. Raises what they raised."""
+    for task in tasks:
+        group.wait(task)
+    return group.results(tasks)
 
 
-def _first_done(stepper: Stepper, jobs: Sequence[Job]) -> list[Job]:
-    """Wait until one of `jobs` is done, and return all that are."""
-    stepper.group.wait_any(lambda: any(job.done for job in jobs))
-    return [job for job in jobs if job.done]
+def _first_done(group: WorkerGroup, tasks: Sequence[Ticket]) -> list[Ticket]:
+    """Wait until one of `tasks` is done, and return all that are."""
+    group.wait_any(lambda: any(map(group.is_done, tasks)))
+    return list(filter(group.is_done, tasks))
 
 
 def map_tasks(
-    stepper: Stepper,
+    group: WorkerGroup,
     function: Callable[..., Any],
     count: int,
     *args: Any,
@@ -65,30 +65,32 @@ def map_tasks(
     that dies holds no lock. An error or an interrupt closes the pipe, which calls off what is left.
     """
     results: dict[int, Any] = {}
-    waiting, jobs = deque(range(count)), list[Job]()
-    ahead = 2 if stepper.options.caller_steps else 1  # A caller inside a task can hand out no jobs.
+    waiting, jobs = deque(range(count)), list[Ticket]()
+    ahead = (
+        2 if None in (pids := group.supervisor.pids()) and len(pids) > 1 else 1
+    )  # A caller inside a task can hand out no jobs.
     with explain_shortage():
-        tickets, inlet = Descriptor.pipe()
-    with contextlib.closing(tickets), contextlib.closing(inlet):
-        os.set_blocking(tickets.fileno(), False)
+        indices, inlet = Descriptor.pipe()
+    with contextlib.closing(indices), contextlib.closing(inlet):
+        os.set_blocking(indices.fileno(), False)
         os.set_blocking(inlet.fileno(), False)
-        done: list[Job] = []
+        done: list[Ticket] = []
         while len(results) < count:
             _pour(waiting, inlet)
-            if wait_readable([tickets], 0):
-                busy = [job.worker for job in jobs]
-                for worker in range(len(stepper.splits)):
+            if wait_readable([indices], 0):
+                busy = [job.workers[0] for job in jobs]
+                for worker in range(len(group.links)):
                     for _ in range(ahead - busy.count(worker)):
                         # Its own copy: after an interrupt, the job may yet be sent when ours is closed.
-                        own = [*descriptors, Descriptor.open(os.dup, tickets.fileno())]
-                        jobs.append(start_task(stepper, worker, _work_shift, function, args, descriptors=own))
+                        own = [*descriptors, Descriptor.open(os.dup, indices.fileno())]
+                        jobs.append(start_task(group, worker, _work_shift, function, args, descriptors=own))
             if done:  # Only now, so that their workers are busy again meanwhile.
-                for shift in stepper.group.results(done):
+                for shift in group.results(done):
                     results.update(shift)
                 done = []
             elif jobs:
-                done = _first_done(stepper, jobs)
-                jobs = [job for job in jobs if not job.done]
+                done = _first_done(group, jobs)
+                jobs = [job for job in jobs if job not in done]
             else:  # These went down with a worker.
                 waiting.extend(index for index in range(count) if index not in results)
     return [results[index] for index in range(count)]
@@ -109,8 +111,8 @@ def heartbeat(session: Session) -> Callable[[], None]:
 
 def _pour(waiting: deque[int], inlet: Descriptor) -> None:
     with contextlib.suppress(BlockingIOError):
-        while some := list(islice(waiting, select.PIPE_BUF // _TICKET.size)):  # Written whole or not at all.
-            os.write(inlet.fileno(), b"".join(map(_TICKET.pack, some)))
+        while some := list(islice(waiting, select.PIPE_BUF // _INDEX.size)):  # Written whole or not at all.
+            os.write(inlet.fileno(), b"".join(map(_INDEX.pack, some)))
             for _ in some:
                 waiting.popleft()
 
@@ -122,10 +124,10 @@ class _CalledOff(BaseException):
 class _Shift:
     """A worker's end of the pipe."""
 
-    def __init__(self, tickets: Descriptor) -> None:
-        self._tickets = tickets
+    def __init__(self, indices: Descriptor) -> None:
+        self._indices = indices
         self._hang_up = select.poll()
-        self._hang_up.register(tickets, select.POLLHUP)
+        self._hang_up.register(indices, select.POLLHUP)
         self.next_look = 0.0
 
     def look(self) -> None:
@@ -136,10 +138,10 @@ class _Shift:
     def draw(self) -> int | None:
         self.look()
         try:
-            ticket = os.read(self._tickets.fileno(), _TICKET.size)
+            drawn = os.read(self._indices.fileno(), _INDEX.size)
         except BlockingIOError:
             return None
-        return _TICKET.unpack(ticket)[0] if ticket else None
+        return _INDEX.unpack(drawn)[0] if drawn else None
 
 
 def _work_shift(session: Session, function: Callable[..., Any], args: Sequence[Any]) -> dict[int, Any]:

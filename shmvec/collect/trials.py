@@ -64,4 +64,4 @@ class TrialRunner(StepperOwner):
         return snapshot
 
     def _share(self, policy: Any) -> SharedPolicy:
-        return SharedPolicy(self._snapshot(policy), self._stepper.options.start_timeout)
+        return SharedPolicy(self._snapshot(policy))

@@ -62,6 +62,14 @@ def map_at(address: int, size: int, fd: int, offset: int, private: bool) -> None
 
 open_semaphore: Callable[[bytes, int], int] = _LIBC.sem_open
 close_semaphore: Callable[[int], int] = _LIBC.sem_close
+post_semaphore: Callable[[object], int] = _LIBC.sem_post
+
+
+def semaphore_path(name: str) -> str:
+    """glibc puts "sem." before the name, and musl does not."""
+    path = f"{SHM_DIR}/sem.{name.lstrip('/')}"
+    return path if os.path.exists(path) else SHM_DIR + name
+
 
 if hasattr(_WAITING_LIBC, "sem_clockwait"):
 

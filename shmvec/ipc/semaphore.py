@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,7 +12,9 @@ from posix_ipc import BusyError as BusyError
 
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
+from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.holder import Holder, fill, later
+from shmvec.ipc.mapping import Mapping
 
 
 def unlink_semaphore(name: str) -> None:
@@ -30,6 +33,16 @@ def while_named(names: Sequence[str], function: Callable[[], None]) -> None:
             unlink_all()
         except posix_ipc.ExistentialError:
             pass
+
+
+def semaphore_file(name: str) -> Descriptor:
+    """With this, a process can post to a semaphore whose name is gone: see `poster`."""
+    return Descriptor.open(os.open, linux.semaphore_path(name), os.O_RDWR)
+
+
+def poster(file: Descriptor) -> Callable[[], object]:
+    """A function that posts to the semaphore in a `semaphore_file`."""
+    return partial(linux.post_semaphore, ctypes.byref(ctypes.c_char.from_buffer(Mapping(file))))
 
 
 class Semaphore(Holder[posix_ipc.Semaphore]):

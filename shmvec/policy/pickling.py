@@ -2,13 +2,16 @@
 
 import io
 import sys
+from collections.abc import Container
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from shmvec.buffers.actions import is_tensor
 from shmvec.buffers.tree import Array
 from shmvec.pickling.codec import RequestPickler
+from shmvec.pickling.packing import Packer
 from shmvec.policy.jax_values import pytree_functions, register_pytree
 from shmvec.policy.overlap import keeping_views
 from shmvec.policy.tensors import is_torch_module, uncompiled
@@ -61,27 +64,44 @@ def _set_pytree_class_state(cls: type, packed: tuple[Any, ...]) -> None:
     register_pytree(cls, functions)
 
 
-def dumps_keeping_views(value: Any) -> bytes:
-    """As `ParentCodec.dumps`, but arrays that share memory still do once loaded, and any module pickles."""
-    finder = _ViewPickler({})
-    finder.dump(value)
+def pack_with_policies(value: Any, policies: Any, packer: Packer | None = None) -> bytes:
+    """As `packer.pack`, for a value that holds `policies`. Arrays that share memory still do once loaded.
+
+    The tensors of the policies are copied even if they are in shared memory, since each worker has its own
+    version of the weights. Without a packer everything is copied, as another machine needs.
+    """
+    (own := _ViewPickler({}, None, ())).dump(policies)
+    (finder := _ViewPickler({}, None, ()) if packer is None else _ViewPickler({}, packer, own.tensors)).dump(
+        value
+    )
     pairs = zip(finder.arrays, keeping_views(finder.arrays), strict=True)
     if views := {id(array): view for array, view in pairs if view is not array}:
-        (pickler := _ViewPickler(views)).dump(value)
-        return pickler.file.getvalue()
+        (finder := _ViewPickler(views, packer, own.tensors)).dump(value)
+    if packer is not None:
+        packer.code += finder.code
     return finder.file.getvalue()
 
 
 class _ViewPickler(PolicyPickler):
-    def __init__(self, views: dict[int, Any]) -> None:
+    def __init__(self, views: dict[int, Any], packer: Packer | None, copied: Container[int]) -> None:
         self.file = io.BytesIO()
-        super().__init__(self.file)
+        super().__init__(self.file, None if packer is None else packer.enclosures)
         self.arrays: list[Array] = []
-        self._views = views
+        self.tensors: dict[int, Any] = {}
+        self._views, self._packer, self._copied = views, packer, copied
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._views:
             return self._views[id(value)].__reduce__()
-        if type(value) is np.ndarray and not value.dtype.hasobject:
+        if is_tensor(value):
+            self.tensors[id(value)] = value
+            if id(value) in self._copied:
+                return NotImplemented
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            if (
+                self._packer is not None
+                and (large := self._packer.arrays.reduce(value)) is not NotImplemented
+            ):
+                return large
             self.arrays.append(value)
         return super().reducer_override(value)

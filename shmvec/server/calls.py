@@ -16,6 +16,7 @@ _HOMES = {
     "add_ring": "shmvec.workers.session:Session.add_ring",
     "drop_ring": "shmvec.workers.session:Session.drop_ring",
     "restore": "shmvec.workers.session:Session.restore",
+    "set_relays": "shmvec.workers.session:Session.set_relays",
     "keep_options": "shmvec.workers.session:Session.keep_options",
     "apply": "shmvec.workers.session:Session.apply",
     "enable_rebuilds": "shmvec.workers.rebuilds:enable",

@@ -23,7 +23,7 @@ from shmvec.workers import protocol
 
 FORMAT = "shmvec-server"
 #: Raise it with any change to the requests, to portable.py's tags, or to the meaning of shared memory.
-PROTOCOL = 1
+PROTOCOL = 2
 MOST_GREETING_BYTES = 4096
 MOST_ANSWER_BYTES = 1 << 18
 #: How long either side waits for the other's first packet.

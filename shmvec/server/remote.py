@@ -20,7 +20,7 @@ from shmvec.server.handshake import Answer, Greeting, Version
 from shmvec.server.portable import TrainerCodec
 from shmvec.server.requests import DEATHS, shm_identity
 from shmvec.workers import faults
-from shmvec.workers.handles import Wiring
+from shmvec.workers.link import Wiring
 from shmvec.workers.options import check_seconds
 
 log = logging.getLogger("shmvec")
@@ -109,6 +109,9 @@ class RemoteSupervisor:
     def pids(self) -> list[int | None]:
         return list(self._pids)
 
+    def name(self, worker: int) -> str:
+        return f"worker {worker}"
+
     def attach(self, worker: int) -> Wiring:
         semaphores, (channel, control) = self._ask("attach", worker)
         return Wiring(Channel.adopt(channel), control, semaphores)
@@ -131,6 +134,9 @@ class RemoteSupervisor:
             self._pids[worker], self.restarts[worker] = pid, generation
             log.warning("the server %r has restarted worker %d: %s", self._name, worker, reason)
         return pid is not None
+
+    def remove(self, workers: Sequence[int]) -> None:
+        raise ShmvecError("only the server can end its workers")
 
     def close(self, timeout: float | None = None) -> None:
         self._channel.close()

@@ -15,7 +15,8 @@ from shmvec.server.env_kinds import KIND, SINGLE_AGENT, build_served
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
 from shmvec.workers.factories import Factory
-from shmvec.workers.handles import ProcessWorker, Wiring
+from shmvec.workers.handles import ProcessWorker
+from shmvec.workers.link import Wiring
 from shmvec.workers.options import Options
 from shmvec.workers.supervisor import Supervisor
 

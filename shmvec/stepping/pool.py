@@ -108,7 +108,7 @@ class Pool(EnvOwner):
     @exclusive
     def pending(self) -> Array:
         """The ids of the envs that have been sent off and not yet received."""
-        return np.flatnonzero(self._ready.busy())
+        return self._ready.pending()
 
     def _batch(self, result: Result, selection: Selection | None) -> Batch:
         return Batch(*result, np.arange(self.num_envs) if selection is None else selection.env_ids.copy())

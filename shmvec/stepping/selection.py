@@ -18,17 +18,28 @@ _KNOWN_IDS = 1 << 16  # Bounds the cache of selections to a few megabytes.
 
 
 class Share(NamedTuple):
-    """The envs of one job."""
+    """The envs of one order to one worker."""
 
     worker: int
     env_ids: Array  #: Ascending.
     positions: Array  #: Where each of them stands in the caller's order.
     whole: bool  #: Whether they are all the envs of that worker.
+    bits: int  #: `bit_mask(env_ids)`.
 
 
 class Selection(NamedTuple):
     env_ids: Array  #: int64, in the caller's order.
     shares: list[Share]
+    bits: int  #: `bit_mask(env_ids)`.
+
+
+def bit_mask(env_ids: Array) -> int:
+    """An integer whose bit i is set for env i. Two sets of envs are compared fastest so."""
+    if len(env_ids) < 32:
+        return sum([1 << env for env in env_ids.tolist()])
+    mask = np.zeros(env_ids.max() + 1, bool)
+    mask[env_ids] = True
+    return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
 def _checked(env_ids: Any, num_envs: int) -> Array:
@@ -63,7 +74,8 @@ class Selector:
         if plain and (known := self._known.get((env_ids.tobytes(), pieces))):
             return known
         ids = _checked(env_ids, len(self._owner))
-        selection = Selection(ids, list(self._shares(ids, pieces)))
+        shares = list(self._shares(ids, pieces))
+        selection = Selection(ids, shares, sum([share.bits for share in shares]))
         if len(self._known) * (len(self._owner) + 64) > _KNOWN_IDS:
             self._known.clear()
         self._known[ids.tobytes(), pieces] = selection
@@ -77,7 +89,8 @@ class Selector:
             worker = self._owner.item(ascending.item(start))
             envs = self._splits[worker]
             stop = min(int(ascending.searchsorted(envs.stop)), start + -(-len(envs) // pieces))
-            yield Share(worker, ascending[start:stop], order[start:stop], stop - start == len(envs))
+            own = ascending[start:stop]
+            yield Share(worker, own, order[start:stop], len(own) == len(envs), bit_mask(own))
             start = stop
 
 
@@ -111,4 +124,4 @@ class Seeds:
 
     def restore_call(self, worker: int, generation: int) -> Call:
         seeds = [restart_seed(self._latest[env], env, generation) for env in self._splits[worker]]
-        return Session.restore, (seeds,)
+        return Session.restore, (seeds,), ()

@@ -1,6 +1,7 @@
-"""The engine: turns steps, resets and calls into jobs, and finished jobs into results.
+"""Turns steps and resets into orders for a group of workers, and finished orders into results.
 
-Every front and collector is a thin user of this class.
+Every step takes one path: prepare, send, wait, read. The vector env classes and collectors differ only in
+what they do between those.
 """
 
 import itertools
@@ -20,21 +21,26 @@ from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.ipc.process import Child
 from shmvec.stepping.results import ALL, SCRATCH, InfoStyle, Result, ResultReader, Tables, merged_infos
-from shmvec.stepping.selection import Seeds, Selection, Selector
+from shmvec.stepping.selection import Seeds, Selection, Selector, Share
 from shmvec.workers import protocol as p
 from shmvec.workers import rebuilds
 from shmvec.workers.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
 from shmvec.workers.group import WorkerGroup
-from shmvec.workers.link import Job, Request
 from shmvec.workers.options import Options
-from shmvec.workers.protocol import FORMAT, RING, SLOT, STEP
+from shmvec.workers.protocol import BELL, FORMAT, RING, SLOT, SOME, STEP
 from shmvec.workers.session import Session
 from shmvec.workers.supervisor import Supervision, Supervisor
+from shmvec.workers.ticket import Request, Ticket
 
 #: A ring's id and a slot of it.
 Place = tuple[int, int]
-#: A step or reset: its jobs, its envs and its slot.
-Flight = tuple[list[Job], Rows, int]
+
+
+class StepTicket(Ticket):
+    """A step or reset."""
+
+    rows: Rows = ALL  #: Its envs.
+    slot = SCRATCH  #: Where its results go, if that is in the stepper's own ring.
 
 
 class Stepper:
@@ -54,8 +60,9 @@ class Stepper:
         """Start workers for `env_fns`, or take over those of a supervisor.
 
         The spaces of all envs must lie alike in memory, and those named in `equal_spaces` be equal.
-        With `track_float32`, `tables.reward_is_float32` is kept. An owner that steps into rings of its own sets
-        `lend` false, and saves the memory of the slots that would be lent. Workers import `libraries` as they start.
+        With `track_float32`, `tables.reward_is_float32` is kept. An owner that steps into rings of its own
+        sets `lend` false, and saves the memory of the slots that would be lent. Workers import `libraries`
+        as they start.
         """
         self.autoreset_mode = getattr(autoreset_mode, "value", autoreset_mode)
         if self.autoreset_mode not in AUTORESET_MODES:
@@ -72,8 +79,8 @@ class Stepper:
         self._finalizer = weakref.finalize(self, close_unless_busy, *self.gate)
         self._fork_guard = ForkGuard(self.group)
         self.selector = Selector(self.splits)
-        self._tickets, self._ring_ids = itertools.count(1), itertools.count()
-        self._unclaimed: Sequence[Job] | None = ()  # None: whatever is in flight.
+        self._ring_ids = itertools.count()
+        self._unread: StepTicket | None = None  # The last ticket of `step` or `reset`, until it is read.
         try:
             with explain_shortage():
                 self._lay_out(equal_spaces, read_infos, track_float32, lend)
@@ -116,22 +123,13 @@ class Stepper:
                 raise UsageError(IN_USE)
             if group.refusal is not None:
                 raise UsageError(group.refusal)
-            lane, reader = group.lane, self.reader
-            action_format = self._actions.write_usual(actions) if lane.lap and selection is None else None
-            slot = reader.free_slot() if reader.leases else SCRATCH
-            if action_format is not None and slot is not None:
-                self._unclaimed = None
-                if not (
-                    jobs := lane.run(STEP | reader.ring_id << RING | slot << SLOT | action_format << FORMAT)
-                ):
-                    self._unclaimed = ()
-                    return reader.readers[slot]()
-                result = self._claim(jobs, ALL, slot)
-            else:
-                result = self._claim(*self._launch(self._step_flight(actions, selection, None)))
-            if selection is None:
-                lane.open(group.links)
-            return result
+            self._unread = ticket = self.prepare_step(actions, selection)
+            group.send(ticket)
+            group.wait(ticket)
+            self._unread = None
+            if ticket.replies is not None:
+                self.take_in(ticket)
+            return self.reader.read(ticket.slot, ticket.rows)
         finally:
             try:  # noqa: SIM105
                 lock.release()
@@ -140,42 +138,97 @@ class Stepper:
 
     @exclusive
     def reset(self, seed: Any = None, options: Any = None, selection: Selection | None = None) -> Result:
-        return self._claim(*self._launch(self._reset_flight(seed, options, selection, None, None)))
+        return self.finish(self._start(self.prepare_reset(seed, options, selection)))
 
     @exclusive
-    def start_step(self, actions: Any, selection: Selection | None = None) -> Flight:
-        """The first half of `step`. If the next flight starts before `finish`, this one is dropped."""
-        return self._launch(self._step_flight(actions, selection, None))
+    def start_step(self, actions: Any, selection: Selection | None = None) -> StepTicket:
+        """The first half of `step`. If the next step or reset starts before `finish`, this one is dropped."""
+        return self._start(self.prepare_step(actions, selection))
 
     @exclusive
-    def start_reset(self, seed: Any = None, options: Any = None, mask: Array | None = None) -> Flight:
+    def start_reset(self, seed: Any = None, options: Any = None, mask: Array | None = None) -> StepTicket:
         """Envs outside `mask` are not reset, and give their current observations again."""
-        return self._launch(self._reset_flight(seed, options, None, None, mask))
+        return self._start(self.prepare_reset(seed, options, mask=mask))
 
     @exclusive
-    def finish(self, flight: Flight, timeout: float = math.inf) -> Result:
-        return self._claim(*flight, timeout)
+    def finish(self, ticket: StepTicket, timeout: float = math.inf) -> Result:
+        self.wait(ticket, timeout)
+        self._unread = None
+        return self.reader.read(ticket.slot, ticket.rows)
 
-    def step_jobs(self, actions: Any, selection: Selection | None, into: Place) -> list[Job]:
-        """Jobs for a caller that keeps several in flight. It submits them to `client`, waits, passes
-        them to `absorb`, and sees to it that no env is in two at once."""
-        return self._step_flight(actions, selection, into)[0]
+    def prepare_step(
+        self, actions: Any, selection: Selection | None = None, into: Place | None = None
+    ) -> StepTicket:
+        """Store the actions, and make the ticket for `group.send`.
 
-    def reset_jobs(self, seed: Any, options: Any, selection: Selection | None, into: Place) -> list[Job]:
-        """As `step_jobs`."""
-        return self._reset_flight(seed, options, selection, into, None)[0]
+        A caller that keeps several in flight gives each a place to go `into`, and sees to it that no env is
+        in two at once.
+        """
+        if self._unread is not None:
+            self._drop_unread()
+        if selection is None:
+            action_format, pickled = self._actions.write_usual(actions), None
+            if action_format is None:
+                action_format, pickled = self._actions.write(actions, ALL, self.num_envs)
+        else:
+            action_format, pickled = self._actions.write(actions, selection.env_ids, len(selection.env_ids))
+        ticket = self._ticket(STEP | action_format << FORMAT, selection, into)
+        if pickled:
+            self._attach_actions(ticket, (selection or self.selector.everything).shares, pickled)
+        return ticket
+
+    def prepare_reset(
+        self,
+        seed: Any,
+        options: Any,
+        selection: Selection | None = None,
+        into: Place | None = None,
+        mask: Array | None = None,
+    ) -> StepTicket:
+        """As `prepare_step`."""
+        attach = self._reset_arguments(seed, options, selection, mask)
+        ticket = self._ticket(p.RESET, selection, into)
+        attach(ticket, (selection or self.selector.everything).shares)
+        return ticket
+
+    def prepare_share_steps(self, actions: Any, selection: Selection) -> list[StepTicket]:
+        """As `prepare_step`, with a ticket for each share, so that each can be read when it is ready."""
+        if self._unread is not None:
+            self._drop_unread()
+        action_format, pickled = self._actions.write(actions, selection.env_ids, len(selection.env_ids))
+        tickets = self._share_tickets(STEP | action_format << FORMAT, selection)
+        for ticket, share in zip(tickets, selection.shares, strict=True) if pickled else ():
+            self._attach_actions(ticket, [share], pickled)
+        return tickets
+
+    def prepare_share_resets(self, seed: Any, options: Any, selection: Selection) -> list[StepTicket]:
+        attach = self._reset_arguments(seed, options, selection, None)
+        tickets = self._share_tickets(p.RESET, selection)
+        for ticket, share in zip(tickets, selection.shares, strict=True):
+            attach(ticket, [share])
+        return tickets
+
+    def wait(self, ticket: StepTicket, timeout: float = math.inf) -> None:
+        """Afterwards its rows can be read."""
+        self.group.wait(ticket, timeout)
+        if ticket.replies is not None:
+            self.take_in(ticket)
+
+    def take_in(self, ticket: StepTicket) -> None:
+        """Give the reader what a finished ticket sent by the control channel. Raises if it failed."""
+        try:
+            for worker in self.group.replies(ticket):
+                self.reader.absorb(self.splits[worker].start, self.group.result(ticket, worker))
+        except ShmvecError:
+            ticket.replies = None  # So that it is raised once.
+            raise
+        ticket.replies = None  # They can be large, and its envs may be in a newer ticket by the next call.
 
     def check_reset(self, seed: Any, options: Any, selection: Selection | None) -> None:
         """Raise what a reset with these arguments would, for a caller that has something to give up first."""
         env_ids = (selection or self.selector.everything).env_ids
         self._seeds.spread(seed, env_ids)
         _spread_options(options, len(env_ids))
-
-    def absorb(self, jobs: Iterable[Job]) -> None:
-        """Take in what finished jobs sent by the control channel. Do so before reading their rows."""
-        for job in jobs:
-            if job.reply is not None or job.error is not None:
-                self.reader.absorb(self.splits[job.worker].start, self.group.result(job))
 
     def select(self, env_ids: Any, pieces: int = 1) -> Selection | None:
         """Check `env_ids`. None stands for all envs in order."""
@@ -202,22 +255,19 @@ class Stepper:
         selection: Selection | None = None,
         *,
         key: Hashable = None,
-    ) -> list[Job]:
+    ) -> Ticket:
         if key is not None and self.options.restart == "env":
-            jobs = self._per_env_jobs(rebuilds.apply_and_keep, (key, function), args, selection, key)
-        else:
-            jobs = self._per_env_jobs(Session.apply, (function,), args, selection, key)
-        self.group.submit(jobs)
-        return jobs
+            return self._submit_per_env(rebuilds.apply_and_keep, (key, function), args, selection, key)
+        return self._submit_per_env(Session.apply, (function,), args, selection, key)
 
     @exclusive
     def finish_apply(
-        self, jobs: list[Job], selection: Selection | None = None, timeout: float = math.inf
+        self, ticket: Ticket, selection: Selection | None = None, timeout: float = math.inf
     ) -> list[Any]:
-        self.group.wait(jobs, timeout)
-        env_ids, shares = selection or self.selector.everything
+        self.group.wait(ticket, timeout)
+        env_ids, shares, _ = selection or self.selector.everything
         results: list[Any] = [None] * len(env_ids)
-        for share, values in zip(shares, self.group.results(jobs), strict=True):
+        for share, values in zip(shares, self.group.results([ticket]), strict=True):
             for position, value in zip(share.positions.tolist(), values, strict=True):
                 results[position] = value
         return results
@@ -226,7 +276,10 @@ class Stepper:
     def keep_options(self, options: Any, selection: Selection | None = None) -> None:
         """Pass `options` to the automatic resets of these envs from now on."""
         each = _spread_options(options, len((selection or self.selector.everything).env_ids))
-        self.group.run(self._per_env_jobs(Session.keep_options, (), each, selection, Session.keep_options))
+        self.group.wait(
+            ticket := self._submit_per_env(Session.keep_options, (), each, selection, Session.keep_options)
+        )
+        self.group.results([ticket])
 
     @exclusive
     def broadcast(
@@ -236,7 +289,7 @@ class Stepper:
         group, keys = self.group, () if key is None else (key,)
         workers = range(len(self.splits))
         return group.run(
-            [group.call_job(w, function, *args, descriptors=descriptors, keys=keys) for w in workers]
+            {w: group.request(w, function, *args, descriptors=descriptors, keys=keys) for w in workers}
         )
 
     def add_ring(self, ring: Ring) -> int:
@@ -275,93 +328,109 @@ class Stepper:
             self.group.close(timeout)
         finally:
             self._finalizer.detach()
-            self._unclaimed = ()
+            self._unread = None
             for name in "_buffers", "_actions", "reader":
                 vars(self).pop(name, None)  # With these go the mappings that the caller does not hold.
             lock.release()
 
-    def _launch(self, flight: Flight) -> Flight:
-        self._unclaimed = jobs = flight[0]
-        self.group.submit(jobs)
-        return flight
+    def _start(self, ticket: StepTicket) -> StepTicket:
+        self._unread = ticket
+        self.group.send(ticket)
+        return ticket
 
-    def _claim(self, jobs: Sequence[Job], rows: Rows, slot: int, timeout: float = math.inf) -> Result:
-        self.group.wait(jobs, timeout)
-        self._unclaimed = ()
-        self.absorb(jobs)
-        return self.reader.read(slot, rows)
+    def _drop_unread(self) -> None:
+        """An interrupt or a timeout has cut the last step short, and its rows may still be written."""
+        if self._unread is not None:
+            self.group.resume()
+            if self._unread.sent:
+                self.group.wait(self._unread)
+            self._unread = None
 
-    def _prepare(self, selection: Selection | None, into: Place | None) -> tuple[Rows, Place]:
-        if self._unclaimed != ():  # Cut short by an interrupt or a timeout: its rows may still be written.
-            self.group.settle(self._unclaimed)
-            self._unclaimed = ()
+    def _ticket(self, order: int, selection: Selection | None, into: Place | None) -> StepTicket:
+        group, reader = self.group, self.reader
         if selection is None:
-            return ALL, into or self._free_place()
-        return selection.env_ids, into or self.scratch
+            if into is None:
+                slot = reader.free_slot() if reader.leases else SCRATCH
+                ring, slot = self._renew_ring() if slot is None else (reader.ring_id, slot)
+            else:
+                ring, slot = into
+            flag, workers = group.to_all
+            ticket = StepTicket(next(group.numbers), order | flag | ring << RING | slot << SLOT, workers)
+        else:
+            ring, slot = into or self.scratch
+            workers = [share.worker for share in selection.shares]
+            ticket = StepTicket(next(group.numbers), order | SOME | ring << RING | slot << SLOT, workers)
+            self._buffers.job[selection.env_ids] = ticket.number
+            ticket.rows = selection.env_ids
+        ticket.slot = slot
+        return ticket
 
-    def _free_place(self) -> Place:
-        """No env is in flight, so the ring can be replaced."""
-        while (slot := self.reader.free_slot()) is None:
-            old, new = self.reader, self.reader.renewed()
-            new.ring_id = self.add_ring(new.ring)
-            self.reader = new
-            self.drop_ring(old.ring_id)
-        return self.reader.ring_id, slot
+    def _share_tickets(self, order: int, selection: Selection) -> list[StepTicket]:
+        order |= BELL | self.reader.ring_id << RING | SCRATCH << SLOT
+        numbers, tickets = self.group.numbers, []
+        for share in selection.shares:
+            tickets.append(ticket := StepTicket(next(numbers), order, (share.worker,)))
+            if not share.whole:
+                ticket.order |= SOME
+                self._buffers.job[share.env_ids] = ticket.number
+        return tickets
 
-    def _step_flight(self, actions: Any, selection: Selection | None, into: Place | None) -> Flight:
-        rows, (ring, slot) = self._prepare(selection, into)
-        count = self.num_envs if selection is None else len(selection.env_ids)
-        action_format, odd = self._actions.write(actions, rows, count)
-        jobs = self._jobs(STEP | p.destination(ring, slot, action_format), selection)
-        if odd:
-            for job, share in zip(jobs, (selection or self.selector.everything).shares, strict=True):
-                self._attach(job, {index: _pick(column, share.positions) for index, column in odd.items()})
-        return jobs, rows, slot
+    def _renew_ring(self) -> Place:
+        """Forks have retired its slots. No env is in flight, so it can be replaced."""
+        old, new = self.reader, self.reader.renewed()
+        new.ring_id = self.add_ring(new.ring)
+        self.reader = new
+        self.drop_ring(old.ring_id)
+        return new.ring_id, new.free_slot() or SCRATCH
 
-    def _reset_flight(
-        self, seed: Any, options: Any, selection: Selection | None, into: Place | None, mask: Array | None
-    ) -> Flight:
-        env_ids, shares = selection or self.selector.everything
+    def _attach_actions(self, ticket: StepTicket, shares: Sequence[Share], pickled: dict[int, Any]) -> None:
+        self._attach(
+            ticket, shares, lambda at: {index: _pick(column, at) for index, column in pickled.items()}
+        )
+
+    def _reset_arguments(
+        self, seed: Any, options: Any, selection: Selection | None, mask: Array | None
+    ) -> Callable[[StepTicket, Sequence[Share]], None]:
+        """Check them. Returns the function that gives a ticket those of its shares."""
+        env_ids = (selection or self.selector.everything).env_ids
         seeds, each = self._seeds.spread(seed, env_ids), _spread_options(options, len(env_ids))
         if mask is not None:
             seeds = [seed if chosen else None for seed, chosen in zip(seeds, mask, strict=True)]
-        rows, (ring, slot) = self._prepare(selection, into)
-        jobs = self._jobs(p.RESET | p.destination(ring, slot), selection)
-        if seed is not None or options is not None or mask is not None:
-            for job, (_, _, positions, _) in zip(jobs, shares, strict=True):
-                chosen = None if mask is None else mask[positions].tolist()
-                self._attach(job, (_pick(seeds, positions), _pick(each, positions), chosen))
-        self._seeds.note(seeds, env_ids)
-        return jobs, rows, slot
+        self._drop_unread()
 
-    def _jobs(self, order: int, selection: Selection | None) -> list[Job]:
-        if selection is None:
-            return [Job(worker, order) for worker in range(len(self.splits))]
-        jobs = []
-        for share in selection.shares:
-            jobs.append(job := Job(share.worker, order if share.whole else order | p.SOME))
-            if not share.whole:
-                self._buffers.job[share.env_ids] = job.ticket = next(self._tickets)
-        return jobs
+        def pick(at: Array) -> Any:
+            return _pick(seeds, at), _pick(each, at), None if mask is None else mask[at].tolist()
 
-    def _attach(self, job: Job, request: Any) -> None:
-        job.request = Request(self.group.links[job.worker].codec.dumps(request))
-        job.order |= p.REQUEST
+        def attach(ticket: StepTicket, shares: Sequence[Share]) -> None:
+            if seed is not None or options is not None or mask is not None:
+                self._attach(ticket, shares, pick)
+            for share in shares:
+                self._seeds.note(_pick(seeds, share.positions), share.env_ids)
 
-    def _per_env_jobs(
+        return attach
+
+    def _attach(self, ticket: StepTicket, shares: Sequence[Share], pick: Callable[[Array], Any]) -> None:
+        """Give each worker a request, which `pick` makes from the positions of its envs."""
+        links = self.group.links
+        ticket.requests = {s.worker: Request(links[s.worker].codec.dumps(pick(s.positions))) for s in shares}
+        ticket.order = ticket.order & ~p.RELAY | p.REQUEST
+
+    def _submit_per_env(
         self,
         method: Callable[..., Any],
         common: tuple[Any, ...],
         each: Sequence[Any],
         selection: Selection | None,
         key: Hashable,
-    ) -> list[Job]:
-        jobs = []
-        for worker, env_ids, positions, _ in (selection or self.selector.everything).shares:
+    ) -> Ticket:
+        requests = {}
+        for worker, env_ids, positions, *_ in (selection or self.selector.everything).shares:
             rows = (env_ids - self.splits[worker].start).tolist()
             keys = () if key is None else [(key, row) for row in rows]
-            jobs.append(self.group.call_job(worker, method, rows, *common, _pick(each, positions), keys=keys))
-        return jobs
+            requests[worker] = self.group.request(
+                worker, method, rows, *common, _pick(each, positions), keys=keys
+            )
+        return self.group.submit(requests)
 
 
 def _pick(column: Any, positions: Array) -> list[Any]:

@@ -18,7 +18,7 @@ from shmvec.envs.block import NEXT_STEP, SAME_STEP
 from shmvec.envs.multi_agent import ALIVE, OBSERVED, TERMINATED, TRUNCATED, JointEnv, on_parallel_env
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.stepping.results import Finals, Result, Tables
-from shmvec.stepping.stepper import Flight, Stepper
+from shmvec.stepping.stepper import Stepper, StepTicket
 from shmvec.vector.prefetch import Prefetcher
 from shmvec.workers.factories import check_factories
 from shmvec.workers.supervisor import Supervision
@@ -81,11 +81,11 @@ class Games:
         self._before_step()
         return self._after_step(self.stepper.step(actions))
 
-    def start_step(self, actions: Mapping[Any, Any]) -> Flight:
+    def start_step(self, actions: Mapping[Any, Any]) -> StepTicket:
         self._before_step()
         return self.stepper.start_step(actions)
 
-    def finish(self, flight: Flight) -> Round:
+    def finish(self, flight: StepTicket) -> Round:
         return self._after_step(self.stepper.finish(flight))
 
     def states(self) -> list[Any]:

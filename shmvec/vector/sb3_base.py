@@ -14,7 +14,7 @@ from shmvec.buffers.tree import Array, Tree
 from shmvec.envs import access
 from shmvec.errors import UsageError
 from shmvec.stepping.owner import StepperOwner
-from shmvec.stepping.stepper import Flight
+from shmvec.stepping.stepper import StepTicket
 
 try:
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv
@@ -35,7 +35,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
     """A VecEnv over `_stepper`, which a subclass sets before it calls this constructor."""
 
     def __init__(self, num_rows: int, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        self._flight: Flight | None = None
+        self._flight: StepTicket | None = None
         VecEnv.__init__(self, num_rows, observation_space, action_space)
         # VecVideoRecorder asks the envs for this only if they are in one of SB3's own classes.
         if "render_fps" in (metadata := self._stepper.specs[0].metadata):
@@ -125,7 +125,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
         if self._stepper.closed:
             raise ClosedError(f"this {type(self).__name__} is closed")
 
-    def _take_flight(self) -> Flight:
+    def _take_flight(self) -> StepTicket:
         flight, self._flight = self._flight, None
         if flight is None:
             self._require_open()

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from shmvec.envs.adapters import MOVE_TO_INFO
@@ -47,16 +47,20 @@ def name_envs(ids: Iterable[int]) -> str:
     return f"envs {', '.join(map(str, ids[:16]))}{' and more' if len(ids) > 16 else ''}"
 
 
-def report(error: BaseException, envs: range, during: str, codec: Codec) -> list[Report]:
-    """Describe what a block raised, in the worker that holds `envs`."""
-    if isinstance(error, EnvsFailed):
-        return [_describe(each, [envs[row]], during, codec) for row, each in error.errors.items()]
-    return [_describe(error, list(envs), during, codec)]
+def report(error: BaseException, envs: range | str, during: str, codec: Codec) -> list[Report]:
+    """Describe what was raised in the worker that holds `envs`. One that has none gives its name instead."""
+    errors = error.errors if isinstance(error, EnvsFailed) else {None: error}
+    if isinstance(envs, str):
+        return [_describe(each, envs, codec) for each in errors.values()]
+    return [
+        _describe(each, f"{name_envs(envs if row is None else [envs[row]])}, during {during}", codec)
+        for row, each in errors.items()
+    ]
 
 
-def _describe(error: BaseException, env_ids: list[int], during: str, codec: Codec) -> Report:
+def _describe(error: BaseException, where: str, codec: Codec) -> Report:
     described = {
-        "where": f"{name_envs(env_ids)}, during {during}",
+        "where": where,
         "summary": f"{type(error).__name__}: {_text(error)}",
         "traceback": "".join(traceback.format_exception(error)),
         "advice": _advice(error, isinstance(codec, CopyCodec)),
@@ -157,11 +161,27 @@ def combine(errors: Sequence[Exception]) -> Exception:
     return first
 
 
+def gather(getters: Iterable[Callable[[], Any]]) -> list[Any]:
+    """What each returns. If any raises, the first error is raised, with the others in its notes."""
+    results, errors = [], []
+    for get in getters:
+        try:
+            results.append(get())
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        try:
+            raise combine(errors)
+        finally:
+            errors.clear()  # Or the error's traceback and this list would form a cycle.
+    return results
+
+
 def raised(reports: Sequence[Report], codec: Codec) -> Exception:
     return combine([rebuild(described, codec) for described in reports])
 
 
-def died(worker: int, envs: range, running: int | None, exitcode: int | None, stack: str) -> WorkerDiedError:
+def died(worker: str, envs: range, running: int | None, exitcode: int | None, stack: str) -> WorkerDiedError:
     if exitcode is None:
         how = "closed its connection"
     elif exitcode == -signal.SIGSTOP:
@@ -172,13 +192,18 @@ def died(worker: int, envs: range, running: int | None, exitcode: int | None, st
         names = {int(number): number.name for number in signal.Signals}
         how = f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}"
     when = "between steps" if running is None else f"while env {running} was running"
-    message = f"worker {worker}, which held {name_envs(envs)}, {how} {when}"
+    message = f"{worker}, which held {name_envs(envs)}, {how} {when}"
+    if not envs:
+        message = (
+            f"{worker} {how if exitcode in (None, -signal.SIGSTOP) else f'died with exit code {exitcode}'}"
+        )
     if exitcode == -signal.SIGKILL:
         message += "; if nobody sent that, the system ran out of memory"
     return WorkerDiedError(f"{message}\n{stack}".rstrip(), envs, exitcode)
 
 
-def hung(worker: int, envs: range, running: int | None, option: str, limit: float, stack: str) -> Exception:
+def hung(worker: str, envs: range, running: int | None, option: str, limit: float, stack: str) -> Exception:
     stuck = envs if running is None else [running]
-    message = f"{name_envs(stuck)} in worker {worker} gave no answer within {option}={limit:g} s"
+    who = f"{name_envs(stuck)} in {worker}" if envs else worker
+    message = f"{who} gave no answer within {option}={limit:g} s"
     return EnvTimeoutError(f"{message}\n{stack}".rstrip(), stuck)

@@ -1,62 +1,88 @@
-"""The client: commits jobs, waits for them, and has failed workers replaced. It knows no arrays."""
+"""A group of workers: sends them orders, waits for those, and has failed workers replaced.
+
+It knows processes and calls, and no arrays. Every method may be interrupted anywhere, and the next one takes
+up what it left.
+"""
 
 import copy
 import functools
+import itertools
 import logging
 import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from time import monotonic, perf_counter_ns
 from typing import Any
 
-from shmvec.buffers.schema import Schema
-from shmvec.errors import EnvTimeoutError, UsageError
+from shmvec.errors import EnvTimeoutError, WorkerDiedError
 from shmvec.ipc import linux
-from shmvec.ipc.channel import wait_readable
-from shmvec.ipc.descriptors import Descriptor, explain_shortage
-from shmvec.ipc.spinner import SPIN_NS, Spinner
+from shmvec.ipc.descriptors import explain_shortage
+from shmvec.ipc.spinner import SPIN_NS
 from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
-from shmvec.workers.handles import InlineWiring
-from shmvec.workers.lane import Lane
-from shmvec.workers.link import SLICE_SECONDS, InlineLink, Job, Link, Request
+from shmvec.workers.link import SLICE_SECONDS, Common, InlineLink, Link
+from shmvec.workers.protocol import FAN_OUT, RELAY
+from shmvec.workers.session import Session
 from shmvec.workers.supervisor import Supervision
+from shmvec.workers.ticket import Request, Ticket
 
 _GRACE_SECONDS = 0.3  # For other workers to fail in the same step, so that one error can report all.
+_MOST_WOKEN_DIRECTLY = 8  # Up to this many workers, waking each costs the caller less than a relay's delay.
 
 log = logging.getLogger("shmvec")
 
-#: A function to run in a worker, with its arguments after the session.
-Call = tuple[Callable[..., Any], Sequence[Any]]
+#: A function to run in a worker, its arguments after the session, and the descriptors that go with it.
+Call = tuple[Callable[..., Any], Sequence[Any], Sequence[Any]]
 
 
 class WorkerGroup:
-    """Every method may be interrupted anywhere; the next one takes up what it left."""
+    def __init__(
+        self, supervisor: Supervision, after_restart: Callable[[int, int], Call], *, independent: bool = False
+    ) -> None:
+        """`after_restart(worker, generation)` is the last step in setting up a replacement.
 
-    def __init__(self, supervisor: Supervision, after_restart: Callable[[int, int], Call]) -> None:
-        """`after_restart(worker, generation)` is the last step in setting up a replacement."""
+        A worker that fails when no restart is left ends the whole group. If the workers are `independent`,
+        it fails only its own calls.
+        """
         self.supervisor = supervisor
-        self.schemas: dict[int, Schema] = {}
         self.links: list[Link] = []
-        self._spinner = Spinner()
-        self.lane = Lane(self._spinner)
+        self.numbers = itertools.count(1)  #: For tickets.
         self.refusal: str | None = None  #: Why it can only be closed.
-        self._after_restart = after_restart
+        count = len(supervisor.splits)
+        relays = count > _MOST_WOKEN_DIRECTLY and None not in supervisor.pids()
+        #: For an order to all workers while they are idle: the flag to add, and the sequence to send it in.
+        #: With relays that is backwards, so that an order is in every queue before any worker wakes.
+        self.to_all: tuple[int, Sequence[int]] = (RELAY, range(count)[::-1]) if relays else (0, range(count))
+        with explain_shortage():
+            self._common = Common(supervisor.codec, linux.open_bell(), relays)
+        self.schemas, self._replies = self._common.schemas, self._common.replies
+        self._after_restart, self._independent = after_restart, independent
         self._pid = os.getpid()
-        self._committed: Sequence[Job] = ()
-        self._remembered: list[dict[Hashable, Request]] = [{} for _ in supervisor.splits]
+        self._sending: Sequence[Ticket] = ()
         self._troubled = False  # Some link may have a fault.
         self._final_stats: dict[str, Any] | None = None
         self._next_check = 0.0
         self._may_advise = True
 
     def connect(self) -> None:
+        """Link to the workers that the supervisor has started since the last time."""
         with explain_shortage(), faults.unwrap_start_failure():
-            self._bell = linux.open_bell()
-            for worker in range(len(self.supervisor.splits)):
+            for worker in range(len(self.links), len(self.supervisor.splits)):
                 self.links.append(self._link(worker, self.supervisor.restarts[worker]))
+            for link in self.links:
+                self._send_relays(link, self.links)
+
+    def remove(self, workers: Iterable[int]) -> None:
+        """End these workers. Their unfinished calls fail, and their places stay empty."""
+        self.resume_sending()
+        workers = list(workers)
+        for link in [self.links[worker] for worker in workers if worker < len(self.links)]:
+            link.abandon()
+            link.fail(link.unfinished(), WorkerDiedError(f"{self.supervisor.name(link.worker)} was stopped"))
+        self.supervisor.remove(workers)
 
     def close(self, timeout: float | None = None) -> None:
         if os.getpid() != self._pid:
@@ -67,144 +93,173 @@ class WorkerGroup:
             for link in self.links:
                 link.close()
         finally:
+            self.links, self._sending = [], ()
+            self._common.bell.close()
             self.supervisor.close(timeout)
-        self._bell = Descriptor()
-        self.links, self._remembered, self._committed, self.lane = [], [], (), Lane(self._spinner)
 
-    def call_job(
+    # Calls
+
+    def request(
         self,
         worker: int,
         function: Callable[..., Any],
         *args: Any,
-        descriptors: Sequence[Descriptor] = (),
+        descriptors: Sequence[Any] = (),
         keys: Sequence[Hashable] = (),
-    ) -> Job:
-        """A job that runs `function(session, *args)`. With `keys`, replacement workers run it too."""
-        job = Job(worker, p.CALL | p.REQUEST | p.BELL)
-        job.request = Request(self.links[worker].codec.dumps((function, args)), descriptors)
-        job.keys, job.retry = keys, False
-        return job
+    ) -> Request:
+        """One that runs `function(session, *args)`. With `keys`, replacements of the worker run it too."""
+        return Request(self.links[worker].codec.dumps((function, args)), descriptors, keys)
+
+    def prepare_call(self, requests: Mapping[int, Request], retries: int | None = 0) -> Ticket:
+        """A ticket for these requests, by worker. By default, a call that its worker dies in fails."""
+        ticket = Ticket(next(self.numbers), p.CALL | p.REQUEST | p.BELL, list(requests))
+        ticket.requests, ticket.retries = requests, retries
+        return ticket
+
+    def submit(self, requests: Mapping[int, Request], retries: int | None = 0) -> Ticket:
+        self.send(ticket := self.prepare_call(requests, retries))
+        return ticket
+
+    def run(self, requests: Mapping[int, Request]) -> list[Any]:
+        """Submit calls, wait for them, and return their results."""
+        self.wait(ticket := self.submit(requests))
+        return self.results([ticket])
 
     def forget(self, key: Hashable) -> None:
-        for remembered in self._remembered:
-            remembered.pop(key, None)
+        for link in self.links:
+            link.remembered.pop(key, None)
 
-    def result(self, job: Job) -> Any:
-        """What a finished job sent back, if anything. Raises what it raised."""
-        if job.error is not None:
-            error, job.error = job.error, None  # Or its traceback and this job would form a cycle.
-            raise error
-        if job.reply is None:
+    def result(self, ticket: Ticket, worker: int) -> Any:
+        """What a worker sent back for a finished ticket, if anything. Raises what it raised."""
+        if ticket.replies is None or worker not in ticket.replies:
             return None
-        codec = self.links[job.worker].codec
-        value = codec.loads(job.reply.payload)
-        if job.reply.tag < 0:
+        if isinstance(reply := ticket.replies[worker], Exception):
+            raise reply
+        codec = self.links[worker].codec
+        value = codec.loads(reply.payload)
+        if reply.tag < 0:
             raise faults.raised(value, codec)
         return value
 
-    def run(self, jobs: Sequence[Job]) -> list[Any]:
-        """Submit calls, wait for them, and return their results."""
-        self.submit(jobs)
-        self.wait(jobs)
-        return self.results(jobs)
+    def results(self, tickets: Iterable[Ticket]) -> list[Any]:
+        """One for each worker of each ticket. Raises the first error, with the others in its notes."""
+        return faults.gather(
+            functools.partial(self.result, ticket, worker) for ticket in tickets for worker in ticket.workers
+        )
 
-    def results(self, jobs: Sequence[Job]) -> list[Any]:
-        results, errors = [], []
-        for job in jobs:
-            try:
-                results.append(self.result(job))
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            try:
-                raise faults.combine(errors)
-            finally:
-                errors.clear()
-        return results
+    # Sending and waiting
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """Start these jobs: all of them, or none if an interrupt comes first."""
-        if self._committed or self._troubled or self.lane.running:
+    def send(self, *tickets: Ticket) -> None:
+        """Start these tickets: all of them, or none if an interrupt comes first."""
+        if self._sending or self._troubled:
             self.resume()
-        self.lane.lap = 0
-        self._committed = jobs  # The commit.
-        links = self.links
-        for job in jobs:
-            links[job.worker].add(job)
-        self._committed = ()
+        links, now = self.links, perf_counter_ns()
+        self._sending = tickets  # The commit.
+        for ticket in tickets:
+            ticket.sent, direct = True, not ticket.order & RELAY
+            for worker in ticket.workers:
+                links[worker].send(ticket, now, direct or worker < FAN_OUT)
+        self._sending = ()
 
     def resume(self) -> None:
-        """Finish what an interrupt cut short. Afterwards a job has been committed if it has a `seq`."""
-        if self.lane.running:
-            self.lane.hand_over()
-        for job in self._committed:
-            link = self.links[job.worker]
-            if job not in link.jobs:
-                link.add(job)
-        self._committed = ()
+        """Finish what an interrupt cut short."""
+        self.resume_sending()
         if self._troubled:
             self._recover()
-        for link in self.links:
-            link.flush()
 
-    def wait(self, jobs: Sequence[Job], timeout: float = math.inf) -> None:
-        """Wait until these jobs are done. After a timeout they go on, and can be waited for again."""
-        if self._committed or self._troubled or self.lane.running:
+    def resume_sending(self) -> None:
+        for ticket in self._sending:
+            ticket.sent = True
+            for worker in ticket.workers:
+                link = self.links[worker]
+                if link.last_number() < ticket.number:
+                    link.send(ticket, perf_counter_ns(), True)
+                link.flush()
+                link.wake_again()
+        self._sending = ()
+
+    def wait(self, ticket: Ticket, timeout: float = math.inf) -> None:
+        """Wait until a ticket is done. After a timeout it goes on, and can be waited for again."""
+        if self._sending or self._troubled:
             self.resume()
-        links = self.links
+        links, number = self.links, ticket.number
         waited = None if timeout == math.inf else Stopwatch()
-        for job in jobs:
-            while not job.done:
-                if not links[job.worker].reap():
+        for worker in ticket.workers:
+            while not links[worker].wait(number):
+                if monotonic() > self._next_check or links[worker].hung_up or links[worker].failure:
                     self._supervise()
-                    if waited and waited.elapsed() > timeout and not job.done:
-                        raise self._timed_out([job for job in jobs if not job.done], timeout)
+                if waited and waited.elapsed() > timeout and (error := self.timed_out([ticket], timeout)):
+                    raise error
         if self._troubled:  # An env was rebuilt when no restart was left.
             self._recover()
-        if self._may_advise and links[0].words[p.ASLEEP]:
-            self._advise()
+        if number in self._replies:
+            self.replies(ticket)
 
-    def settle(self, jobs: Sequence[Job] | None = None) -> None:
-        """Wait for those of `jobs` that were committed, by default for all, so their rows can be reused."""
-        self.resume()
-        if jobs is None:
-            jobs = [job for link in self.links for job in link.jobs]
-        self.wait([job for job in jobs if job.seq])
+    def replies(self, ticket: Ticket) -> Iterable[int]:
+        """The workers that have a `result` for a ticket that is done."""
+        if ticket.number in self._replies:
+            for worker, reply in self._replies[ticket.number].items():
+                ticket.answer(worker, reply)
+            del self._replies[ticket.number]
+        return ticket.replies or ()
 
-    def wait_any(self, enough: Callable[[], Any], timeout: float = math.inf) -> None:
-        """Reap jobs as they finish, until `enough()`. The jobs in question must ring the bell."""
-        if self._committed or self._troubled or self.lane.running:
+    def is_done(self, ticket: Ticket) -> bool:
+        """As far as `wait` and `wait_any` have seen."""
+        return all(self.links[worker].done >= ticket.number for worker in ticket.workers)
+
+    def wait_any(self, enough: Callable[[], Any], timeout: float = math.inf) -> bool:
+        """Take in tickets as they finish, until `enough()` or the timeout. They must have the flag BELL."""
+        if self._sending or self._troubled:
             self.resume()
-        awake = time.monotonic()
         waited = None if timeout == math.inf else Stopwatch()
-        reaped = True
+        spinner, links = self._common.spinner, self.links
+        news, awake = True, monotonic()
         while True:
-            for link in self.links:
-                while link.has_finished_job():
-                    reaped = link.reap()
-            now = time.monotonic()
-            if now > self._next_check:  # Even when others keep the caller fed.
-                reaped = self._supervise() or reaped
-            first = self.links[0]
-            if first.jobs and isinstance(first, InlineLink):
-                reaped = first.reap() or self._supervise() or reaped
-            if self._troubled:
-                self._recover()
-            if reaped:
-                if enough():
-                    return
-                awake, reaped = now, False
+            for link in links:
+                news = link.poll() or news
+            now = monotonic()
+            if now > self._next_check or self._troubled:  # Even when others keep the caller busy.
+                self._supervise()
+                news = True
+            if news and enough():
+                return True
             left = timeout - waited.elapsed() if waited else timeout
-            if left < 0:
-                raise self._timed_out([job for link in self.links for job in link.jobs], timeout)
-            if first.jobs and isinstance(first, InlineLink):
-                continue
-            if now - awake < SPIN_NS / 1e9 and not self._spinner.is_resting():
+            if left <= 0:
+                return False
+            if news:
+                news, awake = False, now
+            elif now - awake < SPIN_NS / 1e9 and not spinner.is_resting():
                 os.sched_yield()
-                if ready := [link.words[p.FINISHED_AT] for link in self.links if link.has_finished_job()]:
-                    self._spinner.came_back(max(ready))
-            elif wait_readable([self._bell], min(SLICE_SECONDS, left)):
-                linux.silence_bell(self._bell.fileno())
+                if ready := [link.words[p.DONE_AT] for link in links if link.words[p.DONE] != link.done]:
+                    spinner.came_back(max(ready))
+            else:
+                self.sleep(left)
+                self._next_check = 0.0 if any(link.has_news() for link in links) else self._next_check
+
+    def sleep(self, seconds: float = SLICE_SECONDS) -> None:
+        """Until a ticket with the flag BELL may have finished, or one slice. Any thread may call it."""
+        if links := self.links:
+            links[0].sleep_for_any(links, min(seconds, SLICE_SECONDS))
+
+    def settle(self) -> None:
+        """Wait for all that has been sent, and drop the replies of steps."""
+        self.resume()
+        for worker, link in enumerate(self.links):
+            self.wait(Ticket(link.last_number(), 0, [worker]))
+        self._replies.clear()
+
+    def timed_out(self, tickets: Iterable[Ticket], timeout: float) -> Exception | None:
+        """The error for those of `tickets` that are not done."""
+        late = {w for each in tickets for w in each.workers if self.links[w].words[p.DONE] < each.number}
+        ids: list[int] = []
+        for worker in sorted(late):
+            envs, row = self.supervisor.splits[worker], self.links[worker].running_row()
+            ids += envs if row is None else [envs[row]]
+        return (
+            EnvTimeoutError(f"{faults.name_envs(ids)} did not finish within {timeout:g} s", ids)
+            if ids
+            else None
+        )
 
     def restarts(self) -> int:
         """How many workers have been replaced, and envs rebuilt."""
@@ -227,19 +282,21 @@ class WorkerGroup:
             "workers": workers,
         }
 
+    # Links
+
     def _link(self, worker: int, generation: int) -> Link:
-        wiring = self.supervisor.attach(worker)
-        link: Link
-        if isinstance(wiring, InlineWiring):
-            link = InlineLink(wiring, self.schemas, self._remembered[worker])
-        else:
-            link = Link(self.supervisor.codec, self.schemas, self._remembered[worker])
-            link.connect(wiring, self._bell, self._spinner)
+        link = self.supervisor.attach(worker).link(worker, self._common)
         link.generation, link.on_mail = generation, functools.partial(self._on_mail, worker)
         return link
 
+    def _send_relays(self, link: Link, links: Sequence[Link]) -> None:
+        """Tell a worker which of `links` it wakes. Worker w wakes the `FAN_OUT` from `FAN_OUT * (w + 1)`."""
+        first = FAN_OUT * (link.worker + 1)
+        if files := [each.wake_file for each in links[first : first + FAN_OUT] if each.wake_file]:
+            link.send_setup(Request(link.codec.dumps((Session.set_relays, ())), files))
+
     def _on_mail(self, worker: int) -> None:
-        """Pass on a worker's log records, and count the envs that it has rebuilt."""
+        """Pass on a worker's log records, count the envs that it has rebuilt, and act on its advice."""
         self.supervisor.listen(worker)
         link, most = self.links[worker], self.supervisor.max_restarts
         while link.fault is None and (reports := link.to_count.get(link.rebuilds + 1)):
@@ -250,113 +307,115 @@ class WorkerGroup:
                 link.rebuilds += 1
                 del link.to_count[link.rebuilds]
                 log.warning("rebuilding an env (%d of %d): %s", self.restarts(), most, faults.headline(error))
+        if link.asleep and self._may_advise:
+            self._may_advise = False
+            self._advise(link.asleep)
 
-    def _supervise(self) -> bool:
-        """Look in on every worker that owes a job. Returns whether any had to be replaced."""
-        self._next_check = time.monotonic() + SLICE_SECONDS
+    def _advise(self, asleep: int) -> None:
+        envs = self.supervisor.splits[-1].stop
+        enough = min(envs, math.ceil(linux.usable_cores() * 100 / max(100 - asleep, 1)))
+        if enough >= 2 * len(self.links):
+            warnings.warn(
+                f"the workers sit idle for {asleep}% of each step, because their envs wait rather than "
+                f"compute. num_workers={enough} would let those waits overlap.",
+                stacklevel=8,
+            )
+
+    # Faults
+
+    def _supervise(self) -> None:
+        """Check on every worker that has unfinished orders, and replace those that have failed."""
+        self._next_check = monotonic() + SLICE_SECONDS
         self._diagnose()
-        if not self._troubled:
-            return False
-        self._recover()
-        return True
+        if self._troubled:
+            self._recover()
 
     def _diagnose(self) -> None:
+        dead = self.supervisor.dead()  # First, so that all which the dead have sent is read below.
+        for link in self.links:
+            if link.is_busy():
+                if link.fault is None:
+                    self._examine(link, link.worker in dead)
+                self._troubled = self._troubled or link.fault is not None
+            elif link.worker in dead:  # It may have died between publishing FINISHED and DONE.
+                link.words[p.DONE] = link.last_number()
+
+    def _examine(self, link: Link, dead: bool) -> None:
         supervisor = self.supervisor
-        dead = supervisor.dead()  # First, so that all which the dead have said is read below.
-        for worker, link in enumerate(self.links):
-            if link.fault is not None or not link.unfinished():
-                continue
-            link.flush()
-            link.read_mail()
-            gone = link.hung_up or worker in dead
-            option = "start_timeout" if link.words[p.REBUILDING] else "step_timeout"
-            limit = getattr(supervisor, option)
-            if link.fault is not None or (link.failure is None and not gone and link.silence() <= limit):
-                continue
-            self._troubled = True
-            envs, row = supervisor.splits[worker], link.running_row()
-            who = worker, envs, None if row is None else envs[row]
-            if link.failure is not None:
-                link.fault = faults.raised(link.failure, link.codec)
-            elif gone:
-                link.fault = faults.died(*who, *supervisor.autopsy(worker, hung=False))
-            else:
-                link.disbelieve()
-                _, stack = supervisor.autopsy(worker, hung=True)
-                link.fault = faults.hung(*who, option, limit, stack)
+        link.flush()
+        link.wake_again()
+        link.read_mail()
+        option = "start_timeout" if link.words[p.STARTING] else "step_timeout"
+        limit, gone = getattr(supervisor, option), dead or link.hung_up
+        if link.fault is not None or (link.failure is None and not gone and link.silence() <= limit):
+            return
+        self._troubled = True
+        envs, row = supervisor.splits[link.worker], link.running_row()
+        who = supervisor.name(link.worker), envs, envs[row] if envs and row is not None else None
+        if link.failure is not None:
+            link.fault = faults.raised(link.failure, link.codec)
+        elif gone:
+            link.fault = faults.died(*who, *supervisor.autopsy(link.worker, hung=False))
+        else:
+            link.freeze()
+            link.fault = faults.hung(*who, option, limit, supervisor.autopsy(link.worker, hung=True)[1])
 
     def _recover(self) -> None:
         for worker in range(len(self.links)):
-            while (fault := self.links[worker].fault) is not None:
-                if not self._replace(worker, faults.headline(fault)):
-                    del fault
+            while (link := self.links[worker]).fault is not None:
+                link.abandon()
+                self._fail_spent_ticket(link)
+                if self._independent and not link.unfinished():
+                    break  # It is replaced when it is next needed.
+                if self._replace(link):
+                    continue
+                if not self._independent:
                     raise self._give_up()
+                link.fail(link.unfinished(), link.fault)
+                break
         self._troubled = False
 
-    def _replace(self, worker: int, reason: str) -> bool:
+    def _fail_spent_ticket(self, link: Link) -> None:
+        """Fail the oldest unfinished ticket if no other worker may run it."""
+        assert link.fault is not None
+        for ticket in link.unfinished()[:1]:
+            if ticket.retries == 0 and (self._independent or link.was_running(ticket)):
+                link.fail([ticket], link.fault)
+
+    def _replace(self, old: Link) -> bool:
         """Try once to replace a failed worker. Returns False if no restart is left."""
-        old = self.links[worker]
-        old.abandon()
-        generation = old.generation + 1
+        assert old.fault is not None
+        worker, generation = old.worker, old.generation + 1
         rebuilds = sum(link.restarts() - link.generation for link in self.links)
+        for ticket in old.unfinished()[:1]:
+            ticket.retries = ticket.retries and ticket.retries - 1
         try:
             with explain_shortage():
-                if not self.supervisor.restart(worker, generation, reason, rebuilds):
+                if not self.supervisor.restart(worker, generation, faults.headline(old.fault), rebuilds):
                     return False
                 link = self._link(worker, generation)
         except faults.StartFailed as failed:
             old.fault, old.generation = failed.error, generation
             return True
-        replays = {id(request): request for request in self._remembered[worker].values()}
-        for request in (
-            *replays.values(),
-            Request(link.codec.dumps(self._after_restart(worker, generation))),
-        ):
-            job = Job(worker, p.CALL | p.REQUEST)
-            job.request, job.replay = request, True
-            link.add(job)
-        for job in old.jobs:
-            if not job.done:
-                job.reply = None
-                link.add(job)
-        link.earlier, link.earlier_rebuilds = old.counters(), old.earlier_rebuilds + old.rebuilds
+        function, args, descriptors = self._after_restart(worker, generation)
+        link.take_over(old, [Request(link.codec.dumps((function, args)), descriptors)])
+        links = [link if each is old else each for each in self.links]
+        for each in {link, links[max(worker // FAN_OUT - 1, 0)]}:
+            self._send_relays(each, links)
         self.links[worker] = link  # This one store ends the fault; an interrupt before it starts over.
         return True
 
     def _give_up(self) -> Exception:
         first = next(link.fault for link in self.links if link.fault is not None)
         self.refusal = f"the pool has failed, and can only be closed: {faults.headline(first)}"
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and any(
-            link.fault is None and link.unfinished() and not isinstance(link, InlineLink)
-            for link in self.links
+        deadline = monotonic() + _GRACE_SECONDS
+        while monotonic() < deadline and any(
+            link.fault is None and link.is_busy() and not isinstance(link, InlineLink) for link in self.links
         ):
             time.sleep(0.005)
             self._diagnose()
         error = faults.combine([link.fault for link in self.links if link.fault is not None])
         for link in self.links:  # Its traceback will hold the pool, which must stay collectable.
             link.fault = None
-            link.jobs.clear()
+            link.drop_tickets()
         return error
-
-    def _timed_out(self, jobs: Sequence[Job], timeout: float) -> Exception:
-        workers = {job.worker for job in jobs if not job.done}
-        ids: list[int] = []
-        for worker in sorted(workers):
-            envs, row = self.supervisor.splits[worker], self.links[worker].running_row()
-            ids += envs if row is None else [envs[row]]
-        if not ids:
-            return UsageError(f"nothing finished within {timeout:g} s, and nothing is in flight")
-        return EnvTimeoutError(f"{faults.name_envs(ids)} did not finish within {timeout:g} s", ids)
-
-    def _advise(self) -> None:
-        self._may_advise = False
-        workers, envs = len(self.links), self.supervisor.splits[-1].stop
-        asleep = self.links[0].words[p.ASLEEP]
-        enough = min(envs, math.ceil(linux.usable_cores() * 100 / max(100 - asleep, 1)))
-        if enough >= 2 * workers:
-            warnings.warn(
-                f"the workers sit idle for {asleep}% of each step, because their envs wait rather than "
-                f"compute. num_workers={enough} would let those waits overlap.",
-                stacklevel=5,
-            )

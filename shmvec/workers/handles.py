@@ -4,7 +4,6 @@ import contextlib
 import math
 import signal
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from shmvec.envs.block import Block, EnvSpec
 from shmvec.errors import ShmvecError
@@ -17,36 +16,23 @@ from shmvec.pickling.codec import CopyCodec, ParentCodec
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
 from shmvec.workers.factories import Factory, build_block
+from shmvec.workers.link import InlineWiring, Wiring
 from shmvec.workers.protocol import Line
 from shmvec.workers.session import Session
 
 _MOST_AT_ONCE = 1000  # Messages. That is more than a line holds, and ends if a worker logs without pause.
 
 
-class Wiring(NamedTuple):
-    """What a client needs to link to a worker process. All of it is new for each link."""
-
-    channel: Channel
-    control: Descriptor
-    semaphores: Sequence[str]  #: Two names, chosen here so that a server can clear up after a killed client.
-
-
-class InlineWiring(NamedTuple):
-    channel: MemoryChannel
-    words: memoryview
-    session: Session
-
-
 class ProcessWorker:
     def __init__(
-        self, index: int, envs: range, child: Child, timeout: float, on_notice: Callable[[Message], None]
+        self, name: str, envs: range, child: Child, timeout: float, on_notice: Callable[[Message], None]
     ) -> None:
         """`on_notice` gets the messages that the worker may send at any time."""
         self.child = child
         self.specs: list[EnvSpec] | None = None  #: Set once its envs are built.
         self.words: memoryview | None = None  #: The control words of its latest link.
         self._problems: list[Exception] = []
-        self._index, self._envs, self._timeout, self._on_notice = index, envs, timeout, on_notice
+        self._name, self._envs, self._timeout, self._on_notice = name, envs, timeout, on_notice
         self._building: int | None = None
         self._closing: int | None = None  # A row.
         self._silence = Stopwatch()
@@ -128,15 +114,17 @@ class ProcessWorker:
             return
         if row is None:
             running = self.words is not None and self.words[p.STARTED] > self.words[p.FINISHED]
-            where = f" in env {envs[self.words[p.RUNNING]]}" if self.words and running else ""
+            where = f" in env {envs[self.words[p.RUNNING]]}" if self.words and running and envs else ""
             cause = f"it was still busy{where}"
+        elif not envs:
+            cause = f"one of its envs took longer than {limit} to close"
         elif row < len(envs):
             cause = f"the close() of env {envs[row]} took longer than {limit}"
         else:
             cause = f"a thread or process of its envs kept it from exiting within {limit}"
         unclosed = envs[row or 0 :]
         lost = f"; {faults.name_envs(unclosed)} did not finish closing" if unclosed else ""
-        self._problems.append(WorkerKilled(f"worker {self._index} was killed because {cause}{lost}"))
+        self._problems.append(WorkerKilled(f"{self._name} was killed because {cause}{lost}"))
 
     def destroy(self) -> list[Exception]:
         """Kill it and release everything. Returns what its envs' `close` raised, and why it was killed."""
@@ -151,7 +139,7 @@ class ProcessWorker:
 
     def _hear(self) -> Message | None:
         """Its next message, if there is one. Raises if it has failed, died or been silent too long."""
-        who = self._index, self._envs, self._building
+        who = self._name, self._envs, self._building
         lost = self.is_lost()  # First, so that all which it has said is read below.
         if (message := self.listen()) is not None:
             self.child.channel.advance()
@@ -202,11 +190,11 @@ class InlineWorker:
         words = memoryview(bytearray(p.CONTROL_BYTES)).cast("q")
         return InlineWiring(near, words, Session(self._block, self._envs, words, far, CopyCodec()))
 
-    def close(self) -> list[Exception]:
+    def close(self, progress: Callable[[], None]) -> list[Exception]:
         block, self._block = self._block, None
         try:
             if block is not None:
-                block.close(lambda row: None)
+                block.close(lambda row: progress())
         except Exception as error:
             return [self._explain(error, "close")]
         return []

@@ -156,10 +156,12 @@ class Launcher:
                 self._packed = _pack_each(packer.pack, factories)
                 return packer, None if init is None else packer.pack(init)
             except Exception as error:
-                self._fall_back_to_fork("worker_init" if self._packed[0] else "an env factory", error)
+                self._fall_back_to_fork(
+                    "worker_init" if any(self._packed) or not factories else "an env factory", error
+                )
         packer = Packer()
         self._packed = [None] * len(factories)
-        if needs_copies and not common_block_factory(factories):
+        if needs_copies and factories and not common_block_factory(factories):
             with contextlib.suppress(Exception):  # The envs of a worker then share what the factories hold.
                 self._packed = _pack_each(packer.pack_for_fork, factories)
         script.give_tokens()

@@ -1,99 +1,373 @@
 """The client's side of the connection to one worker.
 
-A KeyboardInterrupt can land between any two lines here. So the truth is kept in the control words and
-in `jobs`, and every method can be run again from the top.
+A KeyboardInterrupt can come between any two lines here. So the shared queue is the record of what is in
+flight, and every method can be run again from the top.
 """
 
 import contextlib
 import json
 import logging
-import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 from shmvec.buffers.schema import Schema
 from shmvec.errors import ShmvecError
 from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message, wait_readable
 from shmvec.ipc.descriptors import Descriptor
+from shmvec.ipc.linux import silence_bell
 from shmvec.ipc.segment import Segment
-from shmvec.ipc.semaphore import Semaphore, while_named
+from shmvec.ipc.semaphore import BusyError, Semaphore, semaphore_file, while_named
 from shmvec.ipc.spinner import Spinner
 from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.pickling.codec import Codec, CopyCodec
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
-from shmvec.workers.handles import InlineWiring, Wiring
+from shmvec.workers.protocol import DEPTH, DONE, FINISHED, ISSUED, ISSUED_AT, MAILED, QUEUE
+from shmvec.workers.session import Session
+from shmvec.workers.ticket import Request, Ticket
 
-#: The longest that one wait lasts, and so how soon a death or a signal is noticed.
+#: The longest that one wait lasts, and so how soon a death is noticed.
 SLICE_SECONDS = 0.05
 _HELLO_SECONDS = 30.0
-_COUNTERS = p.STEPS, p.BUSY_NS, p.FINISHED
+_COUNTERS = p.STEPS, p.BUSY_NS, FINISHED
 
 log = logging.getLogger("shmvec")
 
 
-class Request(NamedTuple):
-    payload: Any
-    descriptors: Sequence[Descriptor] = ()
+@dataclass
+class Common:
+    """What the links of one group share."""
 
-
-class Job:
-    """One order for one worker."""
-
-    seq = 0  #: Its number on its link; 0 until it is queued.
-    done = False
-    ticket = 0
-    request: Request | None = None
-    reply: Message | None = None
-    error: Exception | None = None  #: Why it is done without having run to its end.
-    retry = True  #: Whether a replacement worker runs it again, should its worker fail in it.
-    keys: Sequence[Hashable] = ()  #: Once it succeeds, replacements run it too, until these are reused.
-    replay = False  #: It sets up a replacement, and nobody waits for it.
-
-    def __init__(self, worker: int, order: int) -> None:
-        self.worker, self.order = worker, order
+    codec: Codec
+    bell: Descriptor  #: A worker rings it after an order with the flag BELL.
+    relays: bool  #: Whether workers wake each other.
+    spinner: Spinner = field(default_factory=Spinner)
+    schemas: dict[int, Schema] = field(default_factory=dict)
+    #: By number and worker: replies to tickets that no link holds, until those are waited for.
+    replies: dict[int, dict[int, Message | Exception]] = field(default_factory=dict)
 
 
 class Link:
-    """The queue, the waiting and the mail of a worker process."""
+    """The queue, the waiting and the mail of one worker."""
 
     channel: Channel | MemoryChannel
 
-    def __init__(self, codec: Codec, schemas: dict[int, Schema], remembered: dict[Hashable, Request]) -> None:
-        self.codec = codec
-        self.jobs: deque[Job] = deque()  #: Queued and not yet reaped, oldest first.
+    def __init__(self, worker: int, common: Common) -> None:
+        self.worker, self.codec = worker, common.codec
+        self.words = memoryview(bytearray(p.CONTROL_BYTES)).cast("q")
+        self.done = 0  #: The number of the last ticket whose results have been taken in.
+        self.remembered: dict[Hashable, Request] = {}  #: What its replacement runs first, in this order.
         self.failure: list[faults.Report] | None = None  #: What its envs raised.
         self.hung_up = False
         self.fault: Exception | None = None  #: Why the worker must be replaced.
         self.generation = 0  #: How many workers came before this one.
-        self.earlier = [0] * len(_COUNTERS)  #: What those counted.
-        self.earlier_rebuilds = 0
-        self.rebuilds = 0  #: How many of its envs this worker has rebuilt, as far as the client has counted.
+        self.rebuilds = 0  #: How many of its envs this worker has rebuilt, as far as the group has counted.
         self.to_count: dict[int, list[faults.Report]] = {}  #: By number: why it rebuilt the others.
+        self.asleep = 0  #: The percentage of a step that its envs sleep, once that is known to be most.
         self.on_mail: Callable[[], None] = lambda: None  #: Called once mail has been read.
-        self._abandoned = False
-        self.words = memoryview(bytearray(p.CONTROL_BYTES)).cast("q")
-        self._schemas, self._remembered = schemas, remembered
-        self._mail_read = 0
-        self._semaphores: list[Semaphore] = []
         self.wake: Callable[[], None] = lambda: None
-        self._token_missed = False
+        self.wake_file: Descriptor | None = None  #: With this, another worker can wake it.
+        self._common, self._spin = common, common.spinner.until
+        # Tickets with their places in the queue, while the queue or the channel has no room for them.
+        self._backlog: deque[tuple[int, Ticket]] = deque()
+        self._requested: dict[int, Ticket] = {}  # By number: the unfinished tickets that have a request.
+        self._tokens_taken = self._mail_read = 0
+        self._semaphores: list[Semaphore] = []
+        self._earlier, self._earlier_rebuilds = [0] * len(_COUNTERS), 0
+        self._abandoned = False
         self._last_sign: tuple[Any, Stopwatch] = (None, Stopwatch())
 
-    def connect(self, wiring: Wiring, bell: Descriptor, spinner: Spinner) -> None:
-        """Give the worker fresh semaphores. Their names exist only until it has opened them."""
-        self.channel = wiring.channel
-        self._spinner = spinner
-        self.words = memoryview(Segment(wiring.control).memory).cast("q")
-        while_named(wiring.semaphores, lambda: self._greet(wiring.channel, wiring.semaphores, bell))
+    def close(self) -> None:
+        """Hang up, and wake the worker so that it notices."""
+        semaphores, self._semaphores = self._semaphores, []
+        self.wake = self.on_mail = lambda: None  # The latter refers to the group, which must not linger.
+        with contextlib.suppress(AttributeError):  # It never connected.
+            self.channel.close()
+        if semaphores:
+            semaphores[0].post()
+        for semaphore in semaphores:
+            semaphore.close()
+        self.hung_up, self.wake_file = True, None
 
-    def _greet(self, channel: Channel, names: Sequence[str], bell: Descriptor) -> None:
+    # Sending
+
+    def send(self, ticket: Ticket, now: int, wake: bool) -> None:
+        words = self.words
+        seq = words[ISSUED] + 1
+        if ticket.requests is not None or self._backlog or seq - self._tokens_taken >= DEPTH:
+            return self._send_later(ticket)
+        entry = QUEUE + 2 * (seq % DEPTH)
+        words[entry] = ticket.order
+        words[entry + 1] = ticket.number
+        words[ISSUED_AT] = now
+        words[ISSUED] = seq
+        if wake:
+            self.wake()
+
+    def send_setup(self, request: Request) -> None:
+        """Queue a call that nobody waits for. It takes no number of its own."""
+        ticket = Ticket(self.last_number(), p.CALL | p.REQUEST | p.SETUP, [self.worker])
+        ticket.requests = {self.worker: request}
+        self._send_later(ticket)
+
+    def _send_later(self, ticket: Ticket) -> None:
+        if ticket.requests is not None and not ticket.order & p.SETUP:
+            self._requested[ticket.number] = ticket
+        self._backlog.append((self._last_seq() + 1, ticket))
+        self.flush()
+
+    def flush(self) -> None:
+        """Issue what the queue and the channel have room for."""
+        backlog, words = self._backlog, self.words
+        while backlog and not self.hung_up:
+            seq, ticket = backlog[0]
+            if seq > words[ISSUED]:
+                if seq - words[FINISHED] >= DEPTH or not self._send_request(seq, ticket):
+                    return
+                entry = QUEUE + 2 * (seq % DEPTH)
+                words[entry], words[entry + 1], words[ISSUED_AT] = (
+                    ticket.order,
+                    ticket.number,
+                    perf_counter_ns(),
+                )
+                words[ISSUED] = seq
+            self.wake()
+            backlog.popleft()
+
+    def _send_request(self, seq: int, ticket: Ticket) -> bool:
+        if ticket.requests is None:
+            return True
         try:
-            self._semaphores = [Semaphore(name, create=True) for name in names]
-            go, self._done = self._semaphores
-            self.wake, self.take_token, self.return_token = go.post, self._done.acquire, self._done.post
-            channel.send(Message(p.NOTICE, json.dumps(names).encode(), [bell]))
+            return self.channel.send(Message(seq, *ticket.requests[self.worker][:2]), block=False)
+        except ChannelClosed:
+            self.hung_up = True
+            return False
+
+    def last_number(self) -> int:
+        """That of the last ticket sent."""
+        if self._backlog:
+            return self._backlog[-1][1].number
+        return max(self._entry(self.words[ISSUED])[1], self.done)
+
+    def _last_seq(self) -> int:
+        return self._backlog[-1][0] if self._backlog else self.words[ISSUED]
+
+    def _entry(self, seq: int) -> tuple[int, int]:
+        """The order and the number at this place in the queue."""
+        entry = QUEUE + 2 * (seq % DEPTH)
+        return self.words[entry], self.words[entry + 1]
+
+    # Waiting
+
+    def wait(self, number: int) -> bool:
+        """Wait one slice at most for a ticket, and take in all that is finished. Returns whether it is."""
+        words = self.words
+        if words[DONE] < number and not self._spin(words, DONE, number):
+            self._sleep()
+        done = words[DONE]
+        while self._tokens_taken < words[FINISHED]:  # The worker posts one for each, which is the fence.
+            try:
+                self._take_token(0)
+                self._tokens_taken += 1
+            except BusyError:
+                if not self._sleep():  # An interrupt has lost it, or the worker has died before posting it.
+                    self._tokens_taken += 1
+        if words[MAILED] != self._mail_read:
+            self.read_mail()
+        if self._requested or self._backlog:
+            self._retire(done)
+        self.done = done
+        return done >= number
+
+    def poll(self) -> bool:
+        """Take in what has finished, without waiting. Returns whether there was anything."""
+        return self.words[DONE] != self.done and self.wait(0)
+
+    def sleep_for_any(self, links: Sequence["Link"], seconds: float) -> None:
+        """Sleep until one of `links`, which are of this one's kind, may have finished a ticket."""
+        if wait_readable([self._common.bell], seconds):
+            with contextlib.suppress(OSError):  # Another thread has been quicker.
+                silence_bell(self._common.bell.fileno())
+
+    def _take_token(self, timeout: float) -> None:
+        """A link to a process replaces this with its semaphore's method."""
+
+    def _sleep(self) -> bool:
+        if self.hung_up or not self._semaphores or not self._semaphores[1].take(SLICE_SECONDS):
+            return False
+        # A worker also posts when it fails, or has mail that cannot wait.
+        self._tokens_taken = min(self._tokens_taken + 1, self.words[FINISHED])
+        return True
+
+    def _retire(self, done: int) -> None:
+        for number, ticket in list(self._requested.items()):
+            if number > done:
+                break
+            reply = (ticket.replies or {}).get(self.worker)
+            if ticket.requests and isinstance(reply, Message) and reply.tag > 0:
+                request = ticket.requests[self.worker]
+                for key in request.keys:
+                    self.remembered.pop(key, None)
+                    self.remembered[key] = request
+            del self._requested[number]
+        self.flush()
+
+    def read_mail(self) -> None:
+        mailed = self.words[MAILED]
+        try:
+            while not self._abandoned and (message := self.channel.peek()):
+                if message.tag == p.NOTICE:
+                    self._note(*self.codec.loads(message.payload))
+                else:
+                    self._answer(abs(message.tag), message)
+                self.channel.advance()
+        except ChannelClosed:
+            self.hung_up = True
+        self.on_mail()
+        self._mail_read = mailed
+
+    def _answer(self, number: int, reply: Message | Exception) -> None:
+        if number in self._requested:
+            self._requested[number].answer(self.worker, reply)
+        else:
+            self._common.replies.setdefault(number, {})[self.worker] = reply
+
+    def _note(self, kind: str, *content: Any) -> None:
+        if kind == "schema":
+            schema = Schema(*content)
+            self._common.schemas[schema.id] = schema
+        elif kind == "rebuild":
+            self.to_count[content[0]] = content[1]
+        elif kind == "asleep":
+            (self.asleep,) = content
+        elif kind == "setup failed":
+            error = faults.raised(content[0], self.codec)
+            log.error("a replacement worker could not repeat an earlier call: %s", faults.headline(error))
+        else:
+            (self.failure,) = content
+
+    # Supervising
+
+    def is_busy(self) -> bool:
+        return self._last_seq() > self.words[FINISHED]
+
+    def has_news(self) -> bool:
+        """Whether it has failed, or has sent something that has not been read."""
+        return self.is_busy() and (self.failure is not None or self.words[MAILED] != self._mail_read)
+
+    def wake_again(self) -> None:
+        """In case the worker that should have woken this one has died, or an interrupt came first."""
+        if self.words[p.STARTED] == self.words[FINISHED] < self.words[ISSUED]:
+            self.wake()
+
+    def silence(self) -> float:
+        """For how many seconds the worker has been seen to make no progress."""
+        words = self.words
+        sign = words[p.STARTED], words[p.RUNNING], words[p.BEATS], words[FINISHED], self.channel.traffic
+        if sign[3] >= self._last_seq():
+            return 0.0  # It has just finished, and idling is no silence.
+        if sign != self._last_sign[0]:
+            self._last_sign = sign, Stopwatch()
+        return self._last_sign[1].elapsed()
+
+    def running_row(self) -> int | None:
+        """The row of the env that the worker is inside, if it is running an order."""
+        return self.words[p.RUNNING] if self.words[p.STARTED] > self.words[FINISHED] else None
+
+    def counters(self) -> list[int]:
+        """Env steps, busy nanoseconds and orders, of this worker and those it replaces."""
+        return [earlier + self.words[word] for earlier, word in zip(self._earlier, _COUNTERS, strict=True)]
+
+    def restarts(self) -> int:
+        return self.generation + self._earlier_rebuilds + self.rebuilds
+
+    # Replacing
+
+    def freeze(self) -> None:
+        """Count nothing that the worker finishes from now on: asking for its stack may cut a sleep short."""
+        self.words = memoryview(bytearray(self.words)).cast("q")
+
+    def abandon(self) -> None:
+        """Close after a fault. What is `unfinished` afterwards is for the replacement to run."""
+        if not self._abandoned:
+            self.freeze()
+            words = self.words
+            words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])  # It may have died in between.
+            self._tokens_taken = words[FINISHED]
+            Link.wait(self, 0)
+            self._abandoned = True
+        self.close()
+
+    def unfinished(self) -> list[Ticket]:
+        """From the queue, and then from the backlog. Setup calls are left out."""
+        words = self.words
+        queued = [self._entry(seq) for seq in range(words[FINISHED] + 1, words[ISSUED] + 1)]
+        tickets = [
+            self._requested.get(n) or Ticket(n, order, ()) for order, n in queued if not order & p.SETUP
+        ]
+        tickets += [each for seq, each in self._backlog if seq > words[ISSUED] and not each.order & p.SETUP]
+        return [ticket for ticket in tickets if ticket.number > self.done]
+
+    def was_running(self, ticket: Ticket) -> bool:
+        order, number = self._entry(self.words[p.STARTED])
+        return self.running_row() is not None and number == ticket.number and not order & p.SETUP
+
+    def fail(self, tickets: Iterable[Ticket], error: Exception) -> None:
+        """End the oldest unfinished tickets of a link that has been abandoned."""
+        for ticket in tickets:
+            ticket.answer(self.worker, error)
+            self.words[DONE] = self.done = ticket.number
+            self._requested.pop(ticket.number, None)
+        if not self.unfinished():
+            self._backlog.clear()
+            self._tokens_taken = self.words[p.STARTED] = self.words[ISSUED] = self.words[FINISHED]
+
+    def drop_tickets(self) -> None:
+        self._backlog.clear()
+        self._requested.clear()
+
+    def take_over(self, old: "Link", setup: Sequence[Request]) -> None:
+        """Begin where an abandoned link ended: set the worker up, and send it what is unfinished."""
+        self.words[DONE] = self.done = old.done
+        self.remembered = dict(old.remembered)
+        self._earlier, self._earlier_rebuilds = old.counters(), old.restarts() - old.generation
+        for request in *{id(each): each for each in old.remembered.values()}.values(), *setup:
+            self.send_setup(request)
+        for ticket in old.unfinished():
+            for replies in ticket.replies, self._common.replies.get(ticket.number):
+                (replies or {}).pop(self.worker, None)  # The worker sent it, and then failed.
+            self._send_later(ticket)
+
+
+class Wiring(NamedTuple):
+    """What a client needs to link to a worker process. All of it is new for each link."""
+
+    channel: Channel
+    control: Descriptor
+    semaphores: Sequence[str]  #: Two names, chosen here so that a server can clear up after a killed client.
+
+    def link(self, worker: int, common: Common) -> Link:
+        return _ProcessLink(worker, common, self)
+
+
+class _ProcessLink(Link):
+    def __init__(self, worker: int, common: Common, wiring: Wiring) -> None:
+        """Give the worker fresh semaphores. Their names exist only until it has opened them."""
+        super().__init__(worker, common)
+        self.channel = wiring.channel
+        self.words = memoryview(Segment(wiring.control).memory).cast("q")
+        while_named(wiring.semaphores, lambda: self._greet(wiring.channel, wiring.semaphores))
+
+    def _greet(self, channel: Channel, names: Sequence[str]) -> None:
+        try:
+            self._semaphores = go, done = [Semaphore(name, create=True) for name in names]
+            self.wake, self._take_token = go.post, done.acquire  # type: ignore[method-assign]
+            if self._common.relays:
+                self.wake_file = semaphore_file(names[0])
+            channel.send(Message(p.NOTICE, json.dumps(names).encode(), [self._common.bell]))
             waited = Stopwatch()
             while not wait_readable([channel], SLICE_SECONDS):
                 if waited.elapsed() > _HELLO_SECONDS:
@@ -105,191 +379,64 @@ class Link:
             channel.close()  # First, so that a worker which misses the names can tell why.
             raise
 
-    def close(self) -> None:
-        """Hang up, and wake the worker so that it notices."""
-        semaphores, self._semaphores = self._semaphores, []
-        with contextlib.suppress(AttributeError):  # It never connected.
-            self.channel.close()
-        if semaphores:
-            semaphores[0].post()
-        for semaphore in semaphores:
-            semaphore.close()
-        self.hung_up, self.on_mail = True, lambda: None  # It refers to the client, which must not linger.
 
-    def disbelieve(self) -> None:
-        """Count nothing that the worker finishes from now on: asking for its stack may cut a sleep short."""
-        self.words = memoryview(bytearray(self.words)).cast("q")
+class InlineWiring(NamedTuple):
+    channel: MemoryChannel
+    words: memoryview
+    session: Session
 
-    def abandon(self) -> None:
-        """Close after a fault. What is not done in `jobs` afterwards is for the replacement to run."""
-        if not self._abandoned:
-            while self.has_finished_job():
-                self._retire()
-            for job in self.jobs:
-                if job.replay or (not job.retry and job.seq <= self.words[p.STARTED]):
-                    job.error, job.done = self.fault, True
-            self._abandoned = True
-        self.close()
-
-    def counters(self) -> list[int]:
-        """Env steps, busy nanoseconds and jobs, of this worker and those it replaces."""
-        return [earlier + self.words[word] for earlier, word in zip(self.earlier, _COUNTERS, strict=True)]
-
-    def restarts(self) -> int:
-        return self.generation + self.earlier_rebuilds + self.rebuilds
-
-    def add(self, job: Job) -> None:
-        jobs, words = self.jobs, self.words
-        if jobs or job.request is not None or self._token_missed:
-            if self._token_missed and not jobs:
-                # On a weakly ordered CPU, a token from an old job would be no fence for this one's data.
-                while self._done.take():
-                    pass
-                self._token_missed = False
-            job.seq = (jobs[-1].seq if jobs else words[p.FINISHED]) + 1
-            jobs.append(job)
-            self.flush()
-        else:
-            job.seq = words[p.ISSUED] + 1
-            jobs.append(job)
-            self._issue(job)
-
-    def _issue(self, job: Job) -> None:
-        words, entry = self.words, p.QUEUE + 2 * (job.seq % p.DEPTH)
-        words[entry] = job.order
-        words[entry + 1] = job.ticket
-        words[p.ISSUED_AT] = time.perf_counter_ns()
-        words[p.ISSUED] = job.seq
-        self.wake()
-
-    def flush(self) -> None:
-        """Issue the jobs that the queue and the channel have room for."""
-        jobs, words = self.jobs, self.words
-        seq = words[p.ISSUED]
-        while jobs and seq < jobs[-1].seq and seq - words[p.FINISHED] < p.DEPTH:
-            seq += 1
-            job = jobs[seq - jobs[0].seq]
-            if job.request is not None and not self._send(Message(seq, *job.request)):
-                return
-            self._issue(job)
-
-    def is_idle(self) -> bool:
-        """Whether a worker process awaits its next job, with no token and no mail outstanding."""
-        settled = not (self.jobs or self._token_missed) and self.words[p.MAILED] == self._mail_read
-        return settled and bool(self._semaphores)
-
-    def has_finished_job(self) -> bool:
-        return bool(self.jobs) and self.words[p.FINISHED] >= self.jobs[0].seq
-
-    def unfinished(self) -> list[Job]:
-        finished = self.words[p.FINISHED]
-        return [job for job in self.jobs if job.seq > finished]
-
-    def reap(self) -> bool:
-        """Wait one slice at most for the oldest job. Returns whether it is done."""
-        words, seq = self.words, self.jobs[0].seq
-        seen = self._spinner.until(words, p.FINISHED, seq)
-        if not (seen and self._done.take()):
-            if self._done.take(SLICE_SECONDS):
-                seen = words[p.FINISHED] >= seq
-            elif seen:
-                self._token_missed = True
-            if not seen:
-                return False
-        self._retire()
-        return True
-
-    def _retire(self) -> None:
-        jobs, words = self.jobs, self.words
-        job = jobs[0]
-        if words[p.MAILED] != self._mail_read:
-            self.read_mail()
-        if job.reply is not None and job.request is not None:
-            if job.reply.tag > 0:
-                for key in job.keys:  # The dict's order is the order of replay.
-                    self._remembered.pop(key, None)
-                    self._remembered[key] = job.request
-            elif job.replay:
-                error = faults.raised(self.codec.loads(job.reply.payload), self.codec)
-                log.error("a replacement worker could not repeat an earlier call: %s", faults.headline(error))
-        job.done = True
-        jobs.popleft()
-        if jobs:
-            self.flush()
-
-    def read_mail(self) -> None:
-        mailed = self.words[p.MAILED]
-        try:
-            while message := self.channel.peek():
-                if message.tag != p.NOTICE:
-                    self.jobs[abs(message.tag) - self.jobs[0].seq].reply = message
-                elif (notice := self.codec.loads(message.payload))[0] == "schema":
-                    schema = Schema(notice[1])
-                    self._schemas[schema.id] = schema
-                elif notice[0] == "rebuild":
-                    self.to_count[notice[1]] = notice[2]
-                else:
-                    self.failure = notice[1]
-                self.channel.advance()
-        except ChannelClosed:
-            self.hung_up = True
-        self.on_mail()
-        self._mail_read = mailed
-
-    def silence(self) -> float:
-        """For how many seconds the worker has been seen to make no progress."""
-        words = self.words
-        sign = words[p.STARTED], words[p.RUNNING], words[p.BEATS], words[p.FINISHED], self.channel.traffic
-        if sign[3] >= self.jobs[-1].seq:
-            return 0.0  # It has just finished, and idling is no silence.
-        if sign != self._last_sign[0]:
-            self._last_sign = sign, Stopwatch()
-        return self._last_sign[1].elapsed()
-
-    def running_row(self) -> int | None:
-        """The row of the env that the worker is inside, if it is in a job."""
-        return self.words[p.RUNNING] if self.words[p.STARTED] > self.words[p.FINISHED] else None
-
-    def _send(self, message: Message) -> bool:
-        try:
-            return self.channel.send(message, block=False)
-        except ChannelClosed:
-            self.hung_up = True
-            return False
+    def link(self, worker: int, common: Common) -> Link:
+        return InlineLink(worker, common, self)
 
 
 class InlineLink(Link):
-    """A link to a block in this process. Its jobs run when the caller waits for them."""
+    """A link to a block in this process. Its orders run when the caller waits for them."""
 
-    def __init__(
-        self, wiring: InlineWiring, schemas: dict[int, Schema], remembered: dict[Any, Request]
-    ) -> None:
-        super().__init__(CopyCodec(for_requests=True), schemas, remembered)
-        self.channel, self.words, self.session = wiring
-        self.take_token, self.return_token = lambda timeout: None, lambda: None
+    def __init__(self, worker: int, common: Common, wiring: InlineWiring) -> None:
+        super().__init__(worker, common)
+        self.codec = CopyCodec(for_requests=True)
+        self.channel, self.words, self._session = wiring
 
     def close(self) -> None:
         super().close()
-        self.session.close()
+        self._session.close()
 
-    def is_idle(self) -> bool:
-        return not (self.jobs or self.hung_up) and self.words[p.MAILED] == self._mail_read
+    def sleep_for_any(self, links: Sequence[Link], seconds: float) -> None:
+        if self.failure is None:
+            super().sleep_for_any(links, seconds)
 
-    def reap(self) -> bool:
-        job, words = self.jobs[0], self.words
-        if words[p.STARTED] < job.seq:
-            if not self.session.run_next():
-                return False
-        elif words[p.FINISHED] < job.seq:
+    def wait(self, number: int) -> bool:
+        """Run one order, unless that ticket is done."""
+        words = self.words
+        if words[DONE] < number and not self.hung_up:
+            if words[p.STARTED] > words[FINISHED]:
+                self._end_interrupted()
+            elif words[ISSUED] > words[FINISHED]:
+                self._session.run_next()
+            else:
+                words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])
+        done, self._tokens_taken = words[DONE], words[FINISHED]
+        if words[MAILED] != self._mail_read:
             self.read_mail()
-            if self.failure is not None:
-                return False
-            job.error = ShmvecError(
-                "an interrupt cut this step short in the caller's process; reset the envs"
-            )
-            words[p.FINISHED] = job.seq
-        self._retire()
+        if self._requested or self._backlog:
+            self._retire(done)
+        self.done = done
+        return done >= number
+
+    def poll(self) -> bool:
+        if self.done >= self.last_number() or self.failure is not None:
+            return False
+        self.wait(self.done + 1)
         return True
 
     def silence(self) -> float:
         return 0.0
+
+    def _end_interrupted(self) -> None:
+        self.read_mail()
+        if self.failure is None:
+            order, number = self._entry(self.words[p.STARTED])
+            if not order & p.SETUP:
+                message = "an interrupt cut this step short in the caller's process; reset the envs"
+                self._answer(number, ShmvecError(message))
+            self.words[FINISHED], self.words[DONE] = self.words[p.STARTED], number

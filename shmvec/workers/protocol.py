@@ -7,39 +7,42 @@ at different moments lie 128 bytes apart, as CPUs fetch cache lines in pairs.
 from enum import IntEnum
 
 # Written by the client.
-ISSUED = 0  #: The sequence number of the last job in the queue. The first job is number 1.
-ISSUED_AT = 1  #: When that was, by `perf_counter_ns`. It tells a `Spinner` how late it is.
+ISSUED = 0  #: How many orders it has put in the queue.
+ISSUED_AT = 1  #: When the last was, by `perf_counter_ns`. It tells a `Spinner` how late it is.
 
 # Written by the supervisor, once at most. So it can share that cache line.
-DISMISSED = 2  #: Leave this link after the job in hand, whatever the client does.
+DISMISSED = 2  #: Leave this link after the order in hand, whatever the client does.
 
-# Written by the worker as a job ends.
-FINISHED = 16  #: The sequence number of the last job done. A job that fails never gets here.
-FINISHED_AT = 17  #: When that was.
-MAILED = 18  #: How many messages it has sent. They precede the end of their job.
+# Written by the worker as an order ends. One that fails never gets here.
+DONE = 16  #: The number of that order's ticket.
+DONE_AT = 17  #: When that was.
+FINISHED = 18  #: How many orders it has finished. It is written before DONE.
+MAILED = 19  #: How many messages it has sent. They precede the end of their order.
 
 # Written by the worker as it goes, and read only for reports.
-STARTED = 32  #: The sequence number of the last job begun.
+STARTED = 32  #: How many orders it has begun.
 RUNNING = 33  #: The row of the env that it is inside.
-BEATS = 34  #: Raised by long jobs, to show that they are not hung.
+BEATS = 34  #: Raised by long calls, to show that they are not hung.
 STEPS = 35  #: Env steps taken.
-BUSY_NS = 36  #: Time spent inside jobs.
-ASLEEP = 37  #: The percentage of that time which its envs spend asleep, once that is known to be most.
-REBUILDING = 38  #: 1 while it builds an env anew, which `start_timeout` bounds.
+BUSY_NS = 36  #: Time spent on orders.
+STARTING = 37  #: Above 0 while it builds envs, imports or compiles, which `start_timeout` bounds.
 
-# The job queue, written by the client: two words for each job, the order and the ticket.
+# The queue, written by the client. Order n has two words at `n % DEPTH`: itself, and its ticket's number.
 QUEUE = 48
 DEPTH = 128
 CONTROL_BYTES = 8 * (QUEUE + 2 * DEPTH)
 
 # An order is one kind, any flags, and for a step or reset its destination.
 STEP, RESET, CALL = 1, 2, 4
-SOME = 8  #: Not for all of the worker's envs, but for those that the board marks with the job's ticket.
-REQUEST = 16  #: A message goes with it, tagged with its sequence number.
+SOME = 8  #: Not for all of the worker's envs, but for those that the step buffers mark with its number.
+REQUEST = 16  #: A message goes with it, tagged with its place in the queue.
 BELL = 32  #: Ring the bell when done: the client waits for whichever worker is first.
-FLAGS = 63
-FORMAT, SLOT, RING = 6, 14, 40  #: The bits at which the parts of a destination begin.
+SETUP = 64  #: A call that nobody waits for. Its number is that of the order before it, and it has no reply.
+RELAY = 128  #: First wake the `FAN_OUT` workers that the client has left to this one.
+FLAGS = 255
+FORMAT, SLOT, RING = 8, 16, 42  #: The bits at which the parts of a destination begin.
 MOST_SLOTS = 1 << (RING - SLOT)
+FAN_OUT = 4
 
 
 def destination(ring: int, slot: int, action_format: int = 0) -> int:
@@ -50,9 +53,9 @@ def parse_destination(order: int) -> tuple[int, int, int]:
     return order >> RING, (order >> SLOT) % MOST_SLOTS, (order >> FORMAT) % (1 << (SLOT - FORMAT))
 
 
-# A worker tags a reply with its job's sequence number, an error reply with the negative of that, and
-# anything else with NOTICE: ("schema", form); ("rebuild", count, reports) before it rebuilds an env
-# that raised; or ("failure", reports) as its last message.
+# A worker tags a reply with its ticket's number, an error reply with the negative of that, and anything else
+# with NOTICE: ("schema", form); ("rebuild", count, reports) before it rebuilds an env that raised;
+# ("asleep", percent); ("setup failed", reports); or ("failure", reports) as its last message.
 NOTICE = 0
 
 

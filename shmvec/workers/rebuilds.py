@@ -15,7 +15,7 @@ from shmvec.envs.python import PythonBlock
 from shmvec.errors import UsageError
 from shmvec.pickling.sharing import copy_unless_shared
 from shmvec.workers import faults
-from shmvec.workers.protocol import REBUILDING, RUNNING
+from shmvec.workers.protocol import RUNNING
 from shmvec.workers.session import Session
 
 log = logging.getLogger("shmvec")
@@ -62,14 +62,12 @@ class _Rebuilder:
             self._count += 1
             reports = faults.report(EnvsFailed({row: error}), session.envs, during, session.codec)
             session.notify("rebuild", self._count, reports)
-            session.words[RUNNING], session.words[REBUILDING] = row, 1
+            session.words[RUNNING] = row
             try:
-                self._rebuild(row)
+                with session.starting():
+                    self._rebuild(row)
             except Exception as next_error:
                 due.append((row, next_error, "construction"))
-            finally:
-                session.beat()
-                session.words[REBUILDING] = 0
 
     def _rebuild(self, row: int) -> None:
         block, env = self._session.block, self._session.envs[row]

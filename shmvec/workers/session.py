@@ -1,7 +1,8 @@
 """The worker's side of a link: runs the jobs of one client on a block."""
 
+import contextlib
 import resource
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter_ns
 from typing import Any
 
@@ -15,25 +16,29 @@ from shmvec.buffers.tree import Shape, Tree
 from shmvec.envs.block import Block, BlockBuffers, EnvsFailed, SlotView
 from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message
 from shmvec.ipc.descriptors import Descriptor
+from shmvec.ipc.semaphore import poster
 from shmvec.pickling.codec import Codec, CopyCodec
 from shmvec.pickling.sharing import copy_unless_shared
 from shmvec.workers import faults
 from shmvec.workers.protocol import (
-    ASLEEP,
     BEATS,
     BUSY_NS,
     CALL,
     DEPTH,
+    DONE,
+    DONE_AT,
     FINISHED,
-    FINISHED_AT,
     MAILED,
     NOTICE,
     QUEUE,
+    RELAY,
     REQUEST,
     RESET,
     RUNNING,
+    SETUP,
     SOME,
     STARTED,
+    STARTING,
     STEP,
     STEPS,
     parse_destination,
@@ -41,6 +46,7 @@ from shmvec.workers.protocol import (
 
 _KINDS = {STEP: "step", RESET: "reset", CALL: "a call"}
 _NOTHING_ODD: list[dict[int, Any]] = [{}, {}, {}, {}]
+_UNUSUAL = SOME | RELAY
 _SLOW_NS = 2_000_000  # Only a step that takes longer is worth asking whether its envs sleep.
 _PLANNED_ROWS = 1 << 17  # There is no end of subsets, and their plans must not fill the memory.
 
@@ -50,9 +56,17 @@ class Session:
     methods below are such functions, and so is any other code that is to run in a worker."""
 
     def __init__(
-        self, block: Block, envs: range, words: memoryview, channel: Channel | MemoryChannel, codec: Codec
+        self,
+        block: Any,
+        envs: range,
+        words: memoryview,
+        channel: Channel | MemoryChannel,
+        codec: Codec,
+        name: str = "",
     ) -> None:
-        self.block, self.envs, self.codec = block, envs, codec
+        """`block` is a `Block`, or the `Resident` of a worker that has no `envs`. Errors then give `name`."""
+        self.block: Block = block
+        self.envs, self.codec, self._blamed = envs, codec, envs or name
         self.state: dict[Any, Any] = {}  #: For calls to keep things in.
         self.descriptors: Sequence[Descriptor] = ()  #: Those that came with the current request.
         #: If set, it is told each job's order, start and end in `perf_counter_ns`.
@@ -64,28 +78,33 @@ class Session:
         self._frames: dict[tuple[int, int], SlotView] = {}
         self._plans: dict[Any, tuple[Sequence[int], SlotView, Callable[[Any], list[Any]]]] = {}
         self._odd = _NOTHING_ODD
-        self._sleep = _SleepMeter()
+        self._sleep: _SleepMeter | None = _SleepMeter()
+        self._relays: list[Callable[[], object]] = []
 
     def run_next(self) -> int:
-        """Run the next job, and return its order; or report its failure, and return 0."""
+        """Run the next order, and return it; or report its failure, and return 0."""
         words = self.words
         words[STARTED] = seq = words[FINISHED] + 1
-        order = words[QUEUE + 2 * (seq % DEPTH)]
+        entry = QUEUE + 2 * (seq % DEPTH)
+        order, number = words[entry], words[entry + 1]
         key: Any = order
         start = perf_counter_ns()
         try:
-            if order & SOME:
-                key = order, (self._tickets == words[QUEUE + 2 * (seq % DEPTH) + 1]).tobytes()
+            if order & _UNUSUAL:
+                for wake in self._relays if order & RELAY else ():
+                    wake()
+                if order & SOME:
+                    key = order, (self._marks == number).tobytes()
             if key in self._plans:
                 rows, frame, read_actions = self._plans[key]
                 self.block.step(rows, read_actions(None), frame)
                 words[STEPS] += len(rows)
             elif order & CALL:
-                self._answer(seq)
+                self._answer(seq, NOTICE if order & SETUP else number)
             else:
                 self._fill(seq, order, key)
             if self._odd != _NOTHING_ODD and not order & CALL:
-                self._send_odd(seq)
+                self._send_odd(number)
         except ChannelClosed:
             raise
         except BaseException as error:
@@ -94,17 +113,23 @@ class Session:
             if not isinstance(error, Exception) and not order & CALL:
                 error = EnvsFailed({words[RUNNING]: error})
             during = _KINDS[order & (STEP | RESET | CALL)]
-            self.notify("failure", faults.report(error, self.envs, during, self.codec))
+            self.notify("failure", faults.report(error, self._blamed, during, self.codec))
             return 0
         end = perf_counter_ns()
         words[BUSY_NS] += end - start
         if end - start > _SLOW_NS and order & STEP:
-            words[ASLEEP] = self._sleep.sample(seq, end - start, len(self.envs))
+            self._sample_sleep(seq, end - start)
         if self.observer is not None:
             self.observer(order, start, end)
-        words[FINISHED_AT] = end
+        words[DONE_AT] = end
         words[FINISHED] = seq
+        words[DONE] = number
         return order
+
+    def _sample_sleep(self, seq: int, wall_ns: int) -> None:
+        if self._sleep is not None and (percent := self._sleep.sample(seq, wall_ns, len(self.envs))):
+            self._sleep = None
+            self.notify("asleep", percent)
 
     def close(self) -> None:
         """Let go of the board and the rings now. They are part of reference cycles."""
@@ -145,9 +170,9 @@ class Session:
         if chosen := [row for row in rows if mask[row]]:
             self.block.reset(chosen, [seeds[row] for row in chosen], [options[row] for row in chosen], frame)
 
-    def _send_odd(self, seq: int) -> None:
+    def _send_odd(self, number: int) -> None:
         try:
-            self._send(seq, self.codec.dumps(self._odd))
+            self._send(number, self.codec.dumps(self._odd))
         except ChannelClosed:
             raise
         except Exception:
@@ -167,7 +192,7 @@ class Session:
                 error.add_note("The env returned something that cannot be sent to another process.")
                 raise EnvsFailed({row: error}) from None
 
-    def _answer(self, seq: int) -> None:
+    def _answer(self, seq: int, tag: int) -> None:
         """A call that raises costs the caller an error, and the worker nothing."""
         try:
             function, args = self._request(seq)
@@ -180,10 +205,17 @@ class Session:
                 raise
         except (ChannelClosed, BlockBroken):
             raise
-        except Exception as error:
-            self._send(-seq, self._dump_plain(faults.report(error, self.envs, "a call", self.codec)))
+        except BaseException as error:
+            if self.envs and not isinstance(error, Exception):
+                raise
+            reports = faults.report(error, self._blamed, "a call", self.codec)
+            if tag:
+                self._send(-tag, self._dump_plain(reports))
+            else:
+                self.notify("setup failed", reports)
         else:
-            self._send(seq, payload)
+            if tag:
+                self._send(tag, payload)
         finally:
             self.descriptors = ()
 
@@ -212,6 +244,21 @@ class Session:
         self.words[BEATS] += 1
         self.words[STEPS] += steps
 
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around building or importing, which `start_timeout` bounds in place of `step_timeout`."""
+        self.beat()
+        self.words[STARTING] += 1
+        try:
+            yield
+        finally:
+            self.beat()
+            self.words[STARTING] -= 1
+
+    def set_relays(self) -> None:
+        """From now on, an order with the flag RELAY wakes the workers whose semaphores came with this."""
+        self._relays = [poster(file) for file in self.descriptors]
+
     def configure(self, obs: Shape, actions: Shape, num_envs: int, mode: str, track_float32: bool) -> None:
         """Map the board that came with the request, and attach the block to it."""
         trees = Tree(obs, "observation"), Tree(actions, "action")
@@ -219,7 +266,7 @@ class Session:
         info, final_info, final_obs = (
             RecordWriter(*board.table(name, self._mine), self._announce) for name in TABLES
         )
-        self._tickets = board.job[self._mine]
+        self._marks = board.job[self._mine]
         reward_is_float32 = board.reward_is_float32[self._mine].data if track_float32 else None
         running = self.words[RUNNING : RUNNING + 1]
         self.buffers = BlockBuffers(*trees, mode, info, final_info, final_obs, reward_is_float32, running)

@@ -61,6 +61,10 @@ class Launch(NamedTuple):
     home: int | None  #: Where it prefers to be: see `Waiter`.
     codec: str  #: "module:class" of the worker's codec in sessions.
 
+    @property
+    def name(self) -> str:
+        return f"worker {self.worker}"
+
 
 def prepare_template(argv: list[str], libraries: Sequence[str]) -> None:
     from shmvec.workers import worker  # noqa: F401 (Every fork runs it.)
@@ -118,7 +122,7 @@ def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited
             main.setdefault(entry_point.__qualname__, entry_point)
     factories = _Factories(launch, inherited, unpacker, shared, registry)
     try:
-        return factories.all()
+        return factories.all() if launch.envs else []
     finally:
         context.logs.set_levels()
 

@@ -5,7 +5,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from shmvec.context.libraries import import_libraries
@@ -19,8 +19,9 @@ from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.pickling.codec import Codec, ParentCodec
 from shmvec.workers import faults
 from shmvec.workers.factories import Factory, check_factories, common_block_factory
-from shmvec.workers.handles import InlineWiring, InlineWorker, ProcessWorker, Wiring, WorkerKilled
+from shmvec.workers.handles import InlineWorker, ProcessWorker, WorkerKilled
 from shmvec.workers.launcher import Launcher
+from shmvec.workers.link import Common, InlineWiring, Link, Wiring
 from shmvec.workers.options import Options, check_seconds, split_evenly
 
 #: How long a worker that is told to close may stay in its job, so that it is gone within 3 s.
@@ -29,9 +30,13 @@ LEAVE_SECONDS = 2.5
 log = logging.getLogger("shmvec")
 
 
+class Attachment(Protocol):
+    def link(self, worker: int, common: Common) -> Link: ...
+
+
 @runtime_checkable
 class Supervision(Protocol):
-    """What a client needs of a supervisor, be it in the same process or in a server."""
+    """What a group needs of a supervisor: one in the same process, a server's, or Ray's."""
 
     splits: list[range]  #: The envs of each worker.
     specs: list[EnvSpec]  #: One for each env.
@@ -44,7 +49,10 @@ class Supervision(Protocol):
     def pids(self) -> list[int | None]:
         """For each worker; None for one in the caller's process."""
 
-    def attach(self, worker: int) -> Wiring | InlineWiring: ...
+    def name(self, worker: int) -> str:
+        """What errors call it."""
+
+    def attach(self, worker: int) -> Attachment: ...
 
     def listen(self, worker: int) -> None:
         """Act on what a worker has sent to its supervisor, such as log records."""
@@ -62,62 +70,86 @@ class Supervision(Protocol):
         Raises `StartFailed` if the replacement cannot be built. Asking twice for one generation counts once.
         """
 
+    def remove(self, workers: Sequence[int]) -> None:
+        """End these workers for good."""
+
     def close(self, timeout: float | None = None) -> None: ...
 
 
 class Supervisor:
     def __init__(
         self,
-        env_fns: Iterable[Factory],
+        env_fns: Iterable[Factory] | None,
         options: Options,
         *,
         most_workers: int | None = None,
-        launcher: Launcher | None = None,
-        first_worker: int = 0,
         libraries: Sequence[str] = (),
         session_codec: str = "shmvec.pickling.codec:WorkerCodec",
     ) -> None:
-        """Start the workers and wait until every env is built.
+        """Start the workers, which import `libraries` first, and wait until every env is built.
 
-        They import `libraries` first. Several supervisors may share one `launcher`, and number their
-        workers from `first_worker`.
+        Without `env_fns` it starts none. `add` then starts workers that hold a `Resident`, numbered from 1.
         """
-        self._factories = factories = check_factories(env_fns)
-        self._options, self._first_worker, self._libraries = options, first_worker, libraries
-        count = min(_worker_count(factories, options), most_workers or len(factories), len(factories))
-        self._inline = {0} if count == 0 or options.caller_steps else set()
-        self.splits = split_evenly(len(factories), max(count, 1))
-        self.restarts, self.max_restarts = [0] * len(self.splits), options.max_restarts
+        self._factories = factories = [] if env_fns is None else check_factories(env_fns)
+        self._options, self._libraries, self._session_codec = options, libraries, session_codec
+        self._first_index = int(env_fns is None)
+        self.splits: list[range] = []
+        self.restarts: list[int] = []
+        self.specs: list[EnvSpec] = []
+        self.max_restarts = options.max_restarts
         self.step_timeout = check_seconds("step_timeout", options.step_timeout)
         self.start_timeout = check_seconds("start_timeout", options.start_timeout)
         self.codec: Codec = ParentCodec()
         self.workers: dict[int, ProcessWorker | InlineWorker] = {}
-        self.specs: list[EnvSpec] = []
+        #: Called while envs close, so that a supervisor of this process can tell that from a hang.
+        self.on_progress: Callable[[], None] = lambda: None
         self._pid = os.getpid()
-        self._launcher, self._owns_launcher = launcher, launcher is None
-        processes = [index for index in range(len(self.splits)) if index not in self._inline]
+        self._launcher: Launcher | None = None
+        self._inline: set[int] = set()
+        if env_fns is None:
+            return
+        count = min(_worker_count(factories, options), most_workers or len(factories), len(factories))
+        self._inline = {0} if count == 0 or options.caller_steps else set()
         try:
-            with explain_shortage(), faults.unwrap_start_failure():
-                if processes and launcher is None:
-                    sweep_names()
-                    needs_copies = len(factories) > len(self.splits) or options.restart == "env"
-                    self._launcher = Launcher(
-                        factories,
-                        options,
-                        needs_copies=needs_copies,
-                        libraries=libraries,
-                        session_codec=session_codec,
-                    )
-                    self._launcher.start_template(processes, replaces=self.max_restarts > 0)
-                self._start(range(len(self.splits)))
-            if not self.max_restarts:
-                self._close_launcher()
+            self._add(split_evenly(len(factories), max(count, 1)), replaces=self.max_restarts > 0)
+            self.warn_of_differences()
+            if self._launcher is not None and not self.max_restarts:
+                self._launcher.close()
             for index, envs in enumerate(self.splits):
                 specs = self.workers[index].specs or []
                 self.specs += specs * (len(envs) // len(specs))
         except BaseException:
             self._close(None, 0.5)  # Brief: the others may be in the middle of a long construction.
             raise
+
+    def add(self, count: int) -> None:
+        """Start workers that have no envs. If that fails, their places stay, for `remove`."""
+        self._add([range(0)] * count, replaces=True)
+
+    def _add(self, splits: Sequence[range], replaces: bool) -> None:
+        added = range(len(self.splits), len(self.splits) + len(splits))
+        self.restarts += [0] * len(splits)
+        self.splits += splits
+        processes = [self._first_index + index for index in added if index not in self._inline]
+        with explain_shortage(), faults.unwrap_start_failure():
+            if processes and self._launcher is None:
+                sweep_names()
+                self._launcher = Launcher(
+                    self._factories,
+                    self._options,
+                    needs_copies=len(self._factories) > len(splits) or self._options.restart == "env",
+                    libraries=self._libraries,
+                    session_codec=self._session_codec,
+                )
+                self._launcher.start_template(processes, replaces)
+            self._start(added)
+
+    def warn_of_differences(self) -> None:
+        if self._launcher is not None:
+            self._launcher.warn_of_differences()
+
+    def name(self, worker: int) -> str:
+        return f"worker {self._first_index + worker}"
 
     @property
     def children(self) -> list[Child]:
@@ -149,7 +181,7 @@ class Supervisor:
         if total > self.max_restarts:
             return False
         if generation > self.restarts[worker]:
-            log.warning("restarting worker %d (%d of %d): %s", worker, total, self.max_restarts, reason)
+            log.warning("restarting %s (%d of %d): %s", self.name(worker), total, self.max_restarts, reason)
         self.restarts[worker] = generation
         self.replace([worker])
         return True
@@ -160,6 +192,14 @@ class Supervisor:
             log.warning("an env of a failed worker could not close: %s", faults.headline(error))
         with explain_shortage():
             self._start(workers)
+        self.warn_of_differences()
+
+    def remove(self, workers: Sequence[int]) -> None:
+        problems = self._stop(
+            [self.workers[each] for each in workers if each in self.workers], None, LEAVE_SECONDS
+        )
+        self.workers = {index: worker for index, worker in self.workers.items() if index not in workers}
+        warn_of_closing(problems)
 
     def close(self, timeout: float | None = None) -> None:
         """Give each env `close_timeout` to close, or all of them `timeout`. Then kill what is left."""
@@ -171,18 +211,10 @@ class Supervisor:
         try:
             problems = self._stop(list(self.workers.values()), timeout, to_begin)
         finally:
-            self._close_launcher()
+            if self._launcher is not None:
+                self._launcher.close()
             self._launcher = None  # With it go the factories' files and arrays.
-        for error in problems:
-            notes = " ".join(getattr(error, "__notes__", ()))
-            killed = isinstance(error, WorkerKilled)
-            warnings.warn(
-                str(error) if killed else f"an env's close() failed with {error!r}. {notes}", stacklevel=3
-            )
-
-    def _close_launcher(self) -> None:
-        if self._launcher is not None and self._owns_launcher:
-            self._launcher.close()
+        warn_of_closing(problems)
 
     def _processes(self) -> dict[int, ProcessWorker]:
         return {i: worker for i, worker in sorted(self.workers.items()) if isinstance(worker, ProcessWorker)}
@@ -197,16 +229,14 @@ class Supervisor:
                 self.workers[index] = InlineWorker(factories, envs, self._options.worker_init)
             else:
                 assert launcher is not None
-                home = self._options.home_of(index, len(self.splits))
-                child = launcher.start(self._first_worker + index, envs, home)
+                home = self._options.home_of(index, len(self.splits)) if envs else None
+                child = launcher.start(self._first_index + index, envs, home)
                 self.workers[index] = worker = ProcessWorker(
-                    index, envs, child, self.start_timeout, launcher.hear
+                    self.name(index), envs, child, self.start_timeout, launcher.hear
                 )
                 starting.append(worker)
         while starting := [worker for worker in starting if not worker.poll_start()]:
             wait_readable([worker.child.channel for worker in starting], 0.05)
-        if launcher is not None and self._owns_launcher:
-            launcher.warn_of_differences()
 
     def _stop(self, workers: list[Any], timeout: float | None, to_begin: float) -> list[Exception]:
         """End these workers, whatever state they are in. Returns what went wrong in closing their envs."""
@@ -223,7 +253,7 @@ class Supervisor:
                 worker.ask_to_close()
             for worker in workers:
                 if isinstance(worker, InlineWorker):
-                    problems += worker.close()
+                    problems += worker.close(self.on_progress)
             while closing:
                 overdue = waited.elapsed() > in_all
                 for worker in [each for each in closing if each.poll_close(to_begin, for_each) or overdue]:
@@ -232,12 +262,22 @@ class Supervisor:
                     closing = [each for each in closing if each is not worker]
                 if closing:
                     time.sleep(0.002)
+                    self.on_progress()
         finally:
             for worker in processes:
                 worker.child.kill_tree()
             for worker in processes:
                 problems += worker.destroy()
         return problems
+
+
+def warn_of_closing(problems: Iterable[Exception]) -> None:
+    for error in problems:
+        notes = " ".join(getattr(error, "__notes__", ()))
+        killed = isinstance(error, WorkerKilled)
+        warnings.warn(
+            str(error) if killed else f"an env's close() failed with {error!r}. {notes}", stacklevel=4
+        )
 
 
 def _worker_count(factories: Sequence[Factory], options: Options) -> int:

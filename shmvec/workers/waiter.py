@@ -10,7 +10,7 @@ from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed
 from shmvec.ipc.semaphore import BusyError, Semaphore
 from shmvec.ipc.spinner import Spinner
-from shmvec.workers.protocol import BELL, DEPTH, DISMISSED, FINISHED, ISSUED, ISSUED_AT, QUEUE
+from shmvec.workers.protocol import BELL, DEPTH, DISMISSED, FINISHED, ISSUED, ISSUED_AT, QUEUE, RELAY
 
 _IDLE_SECONDS = 0.25  # How soon a sleeping worker notices a lost token, or a client that has gone.
 _LOOK_NS = 3_000_000  # How often it checks that it is at home.
@@ -56,7 +56,9 @@ class Waiter:
         words = self._words
         with contextlib.nullcontext() if self._home is None else linux.held_to(self._home):
             taken = self._take(seq)
-            if taken and not (words[QUEUE + 2 * (seq % DEPTH)] & BELL or self._spinner.is_resting()):
+            if taken and not (
+                words[QUEUE + 2 * (seq % DEPTH)] & (BELL | RELAY) or self._spinner.is_resting()
+            ):
                 sched_yield()  # Being woken may have taken the core from a client with others to wake.
                 self._spinner.came_back(words[ISSUED_AT])
         while not taken:

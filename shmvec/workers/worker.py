@@ -19,6 +19,7 @@ from shmvec.workers import protocol as p
 from shmvec.workers.factories import build_block
 from shmvec.workers.line import WorkerLine
 from shmvec.workers.protocol import Line
+from shmvec.workers.resident import Resident
 from shmvec.workers.session import Session
 from shmvec.workers.setup import Inherited, Launch, report_settings, set_up
 from shmvec.workers.waiter import Waiter
@@ -31,17 +32,20 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
     launch: Launch = pickle.loads(sealed)
 
     def send_failure(error: BaseException, during: str) -> None:
-        line.tell(Line.FAILED, codec.dumps(faults.report(error, launch.envs, during, codec)))
+        line.tell(Line.FAILED, codec.dumps(faults.report(error, launch.envs or launch.name, during, codec)))
 
     def announcer(tag: Line) -> Any:
         return lambda row: line.tell(tag, str(row).encode())
 
     try:
-        block = build_block(set_up(line, launch, sealed, inherited), launch.envs, announcer(Line.BUILDING))
+        factories = set_up(line, launch, sealed, inherited)
+        block: Block | Resident = Resident(lambda: report_settings(line))
+        if factories:
+            block = build_block(factories, launch.envs, announcer(Line.BUILDING))
     except BaseException as error:
         return send_failure(error, "construction")
     try:
-        if not launch.generation:
+        if factories and not launch.generation:
             report_settings(line)
         line.tell(Line.BUILT, codec.dumps(_share_equal_spaces(block.specs)))
         while (message := channel.receive()).tag == Line.ATTACH:
@@ -61,10 +65,9 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
 
 def _share_equal_spaces(specs: list[EnvSpec]) -> list[EnvSpec]:
     """Equal spaces become one object, which is pickled once and needs no comparing in the parent."""
-    first = specs[0]
 
     def shared(spec: EnvSpec, name: str) -> Any:
-        own, common = getattr(spec, name), getattr(first, name)
+        own, common = getattr(spec, name), getattr(specs[0], name)
         return common if same_space(own, common) else own
 
     return [
@@ -74,7 +77,7 @@ def _share_equal_spaces(specs: list[EnvSpec]) -> list[EnvSpec]:
 
 
 def _serve(
-    block: Block, launch: Launch, line: WorkerLine, channel_end: Descriptor, control: Descriptor
+    block: Block | Resident, launch: Launch, line: WorkerLine, channel_end: Descriptor, control: Descriptor
 ) -> None:
     """Run one client's jobs until it hangs up, one fails or the worker is dismissed."""
     with contextlib.ExitStack() as stack:
@@ -89,10 +92,12 @@ def _serve(
         finally:
             channel.peek()  # A client that was interrupted has removed them, through no fault of ours.
         channel.send(Message(p.NOTICE, b""))
-        session = Session(block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)())
+        session = Session(
+            block, launch.envs, words, channel, pkgutil.resolve_name(launch.codec)(), launch.name
+        )
         stack.callback(session.close)
         post = done.post
-        line.client, session.state[WorkerLine] = (words, post), line
+        line.client = words, post
         stack.callback(setattr, line, "client", None)
         for _ in Waiter(words, go, channel, launch.home).jobs():
             order = session.run_next()

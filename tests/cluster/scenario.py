@@ -17,9 +17,8 @@ from ray._private import services
 from ray.cluster_utils import Cluster as Nodes
 
 from shmvec import WorkerSet
-from shmvec.cluster.actor import Cluster
+from shmvec.cluster.actors import Actors
 from shmvec.cluster.connection import loopback_only
-from shmvec.cluster.resident import pack_call, unpack_reply
 from shmvec.workers.options import Options
 from tests.collect.workers.parts import Noisy
 from tests.support import ROOT, eventually, is_running
@@ -59,24 +58,29 @@ def run_example(*arguments):
     return [line for line in out.getvalue().splitlines() if line.startswith("iteration")]
 
 
+def on_ray(**options):
+    return WorkerSet(lambda context: gym.make("CartPole-v1"), Noisy, num_workers=1, backend="ray", **options)
+
+
 def private_cluster():
-    """Any object, with no WorkerSet; and then the example, whose set must leave the cluster running."""
-    environ, cluster = dict(os.environ), Cluster()
-    actor = cluster.launch("the list", 5, Options(step_timeout=1), {"CPU": 1000})
-    unpack_reply(actor.start(pack_call(lambda beat, first: [first], 1)))
-    unpack_reply(actor.deliver(cluster.share([2, 3]), pack_call(list.extend)))
-    seen["list"] = unpack_reply(actor.run(pack_call(list.copy)))
+    """Two sets and the example, whose own set must leave the cluster running."""
+    environ, workers = (
+        dict(os.environ),
+        on_ray(step_timeout=1, max_restarts=0, worker_resources={"CPU": 1000}),
+    )
+    (worker,) = workers.remote_workers()
+    seen["list"] = worker.apply(lambda _, first: [first, 2, 3], 1)
     seen["private"] = look_around()
-    seen["lacking"] = error_of(cluster.launch, "the giant", 1, Options(), {"moon": 1})
-    seen["hung"] = error_of(actor.run, pack_call(lambda _: 10**10**10))  # It never lets go of the GIL.
+    seen["lacking"] = error_of(lambda: on_ray(worker_resources={"moon": 1}))
+    seen["hung"] = error_of(worker.apply, lambda _: 10**10**10)  # It never lets go of the GIL.
     seen["example"] = run_example("--backend=ray", "--iterations=3")
-    mortal = cluster.launch("the mortal", 1, Options(step_timeout=60), {})
-    unpack_reply(mortal.start(pack_call(lambda beat: None)))
-    seen["crashed"] = error_of(mortal.run, pack_call(lambda _: os._exit(1)))
-    mortal.close()
+    with on_ray(
+        step_timeout=60, max_restarts=0, worker_init=lambda i: os.environ.update(INIT=str(i))
+    ) as mortal:
+        seen["init"] = mortal.remote_workers()[0].apply(lambda _: os.environ["INIT"])
+        seen["crashed"] = error_of(mortal.remote_workers()[0].apply, lambda _: os._exit(1))
     started = [process.pid for process in psutil.Process().children(recursive=True)]
-    actor.close()
-    cluster.close()
+    workers.stop()
     seen["private ended"] = not ray.is_initialized() and eventually(lambda: not any(map(is_running, started)))
     seen["environ changes"] = {name for name, _ in environ.items() ^ os.environ.items()}
 
@@ -148,10 +152,10 @@ def two_nodes():
         options = {"worker_resources": {"GPU": 1}, "start_timeout": 0.1}
         seen["no room"] = error_of(lambda: make_set("ray", switch, **options))
 
-        with contextlib.closing(Cluster()) as orphan:
+        with contextlib.closing(Actors(Options())) as orphan:
             ray.shutdown()
             seen["shut down"] = error_of(orphan.share, 1), ray.is_initialized()
-        with contextlib.closing(Cluster()):  # It finds the cluster as it would after `ray start`.
+        with contextlib.closing(Actors(Options())):  # It finds the cluster as it would after `ray start`.
             seen["joined"] = _node(None)
 
 

@@ -11,8 +11,8 @@ def seen():
     return seen_on_ray()
 
 
-def test_any_object_can_be_launched(seen):
-    assert seen["list"] == [1, 2, 3]
+def test_functions_and_worker_init_run_in_an_actor(seen):
+    assert (seen["list"], seen["init"]) == ([1, 2, 3], "1")
 
 
 @pytest.mark.parametrize("cluster", ["private", "two nodes"])
@@ -33,7 +33,7 @@ def test_a_running_cluster_is_joined(seen):
 
 
 def test_resources_that_are_not_there_give_an_error(seen):
-    assert "the giant needs {'moon': 1}" in seen["lacking"][2]
+    assert "worker 1 needs {'moon': 1}" in seen["lacking"][2]
     kind, _, message, _ = seen["no room"]
     assert kind == "EnvTimeoutError" and "start_timeout=0.1 s. It needs {'CPU': 1, 'GPU': 1}" in message
 

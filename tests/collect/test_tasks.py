@@ -13,7 +13,7 @@ def test_more_tasks_than_a_pipe_holds_survive_a_death(tmp_path):
         return index * index
 
     with contextlib.closing(Stepper([Dice] * 2, {"num_workers": 2, "max_restarts": 1} | FORK)) as engine:
-        assert map_tasks(engine, square, 20_000, tmp_path / "once") == [
+        assert map_tasks(engine.group, square, 20_000, tmp_path / "once") == [
             index * index for index in range(20_000)
         ]
         assert engine.group.stats()["restarts"] == 1

@@ -242,5 +242,5 @@ def test_a_job_that_ends_just_as_it_is_looked_at_starts_no_timeout():
     with shmvec.Pool(counters(1), start_method="fork") as pool:
         pool.async_reset()
         (link,) = pool._stepper.group.links
-        assert eventually(link.has_finished_job)
+        assert eventually(lambda: not link.is_busy())
         assert link.silence() == link.silence() == 0

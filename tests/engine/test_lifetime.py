@@ -260,7 +260,7 @@ def test_exit_while_a_daemon_thread_is_stepping(tmp_path):
         pool = shmvec.Pool(counters(2, on_step=lambda _: time.sleep(600)))
         pool.reset()
         threading.Thread(target=pool.step, args=([0, 0],), daemon=True).start()
-        while not any(link.jobs for link in pool._engine.client.links):
+        while not any(link.is_busy() for link in pool._stepper.group.links):
             time.sleep(0.01)
         print(*pool.worker_pids)
     """

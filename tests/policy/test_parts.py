@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shmvec.collect.workers.streams import reseed_built, reseed_copy
-from shmvec.policy.pickling import dumps_keeping_views
+from shmvec.policy.pickling import pack_with_policies
 from shmvec.policy.scalar_state import read_scalars, write_scalars
 from shmvec.policy.weights import find_weights
 
@@ -45,5 +45,5 @@ def test_weights_have_dotted_names_in_order_however_deep_they_lie():
 
 def test_a_parametrized_module_can_go_to_a_remote_worker():
     net = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
-    reseed_copy(other := pickle.loads(dumps_keeping_views(net)), 0)
+    reseed_copy(other := pickle.loads(pack_with_policies(net, net)), 0)
     assert torch.equal(other(torch.ones(2)), net(torch.ones(2)))

@@ -14,7 +14,7 @@ from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message
 from shmvec.server import calls, folder, handshake, remote
 from shmvec.server.handshake import Greeting, Version
-from shmvec.server.listener import Door
+from shmvec.server.listener import Listener
 from shmvec.server.portable import TrainerCodec
 from tests.server.support import assert_equals_a_serial_run, restarts_of
 
@@ -92,7 +92,7 @@ def test_a_folder_that_is_not_private_is_refused_by_both_sides(flaw, tmp_path, m
 
 
 def test_both_sides_check_the_peers_user(monkeypatch):
-    door = Door(dict)
+    door = Listener(dict)
     with folder.listening("door") as listener, door.open(listener):
         assert remote.ask_status("door")["trainer"] is None
         real = linux.peer_of
@@ -145,8 +145,8 @@ def test_a_trainer_that_talks_nonsense_is_dropped(walk, payload):
     ("change", "advice"),
     [
         (
-            {"protocol": 2, "release": "9.0"},
-            r"protocol 1 and the trainer protocol 2; upgrade shmvec on the server",
+            {"protocol": 3, "release": "9.0"},
+            r"protocol 2 and the trainer protocol 3; upgrade shmvec on the server",
         ),
         ({"protocol": 0, "release": "0.0.1"}, "upgrade shmvec for the trainer from 0.0.1"),
         ({"layout": "other", "release": "0.10.0"}, "memory differently; upgrade shmvec on the server"),
@@ -158,7 +158,7 @@ def test_a_mismatch_says_which_side_to_upgrade(walk, monkeypatch, change, advice
     monkeypatch.setattr(Version, "own", lambda: other)
     with pytest.raises(shmvec.ShmvecError, match=advice):
         shmvec.connect("walk")
-    assert remote.ask_status("walk")["protocol"] == 1
+    assert remote.ask_status("walk")["protocol"] == 2
 
 
 def test_a_later_release_can_attach_and_is_told_of_calls_that_the_server_lacks(walk, monkeypatch):

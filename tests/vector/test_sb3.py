@@ -13,7 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from shmvec import ShmVecEnv, UsageError
-from shmvec.workers.link import Request
+from shmvec.workers.ticket import Request
 from tests.support import Counter, assert_same, counters
 from tests.vector.sb3_envs import Busy, Masked, Paying
 

@@ -14,6 +14,7 @@ from shmvec.buffers.tree import Array, Tree
 from shmvec.collect.columns import array_leaves, map_leaves, put_rows
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces
 from shmvec.envs.adapters import adapt, lookup
+from shmvec.envs.index import build_as
 from shmvec.envs.multi_agent import ALIVE, TERMINATED, TRUNCATED, JointEnv
 from shmvec.errors import MismatchError
 from shmvec.stepping.results import Finals, Tables
@@ -55,6 +56,7 @@ class WorkerEnvs:
             settings.max_steps,
             settings.video_folder and os.path.join(settings.video_folder, _video_name(place, rebuilds)),
             settings.video_every,
+            self.count,
         )
         factories = [
             functools.partial(recipe.build, place.index, row, place.num_workers) for row in range(self.count)
@@ -142,11 +144,12 @@ class _Recipe(NamedTuple):
     max_steps: int | None
     video_folder: str | None
     video_every: int
+    envs_per_worker: int
 
     def build(self, worker_index: int, vector_index: int, num_workers: int) -> "_Hosted":
         context = EnvContext(copy.deepcopy(self.config))
         vars(context).update(worker_index=worker_index, vector_index=vector_index, num_workers=num_workers)
-        created = self.creator(context)
+        created = build_as(worker_index * self.envs_per_worker + vector_index, self.creator, context)
         joint = lookup(created, "possible_agents") is not None
         env: Any = JointEnv(created) if joint else adapt(created)
         agents = env.possible_agents if joint else None

@@ -1,35 +1,27 @@
-"""A worker in another process, on either backend: its queue of calls, its weights and its replacement."""
+"""A worker in another process, on either backend: its calls and its weights."""
 
-import contextlib
 import dataclasses
-import logging
-import queue
+import itertools
+import os
 import threading
-import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shmvec.cluster.resident import pack_call, unpack_reply
 from shmvec.collect.fragment import Fragment
-from shmvec.collect.randomness import derive_seed
-from shmvec.collect.workers.backends import Backend, Host
-from shmvec.collect.workers.filters import Statistics
+from shmvec.collect.workers import hosted
+from shmvec.collect.workers.backends import Backend
+from shmvec.collect.workers.hosted import CallResult, Install
 from shmvec.collect.workers.metrics import Metrics
-from shmvec.collect.workers.settings import Place, Settings, Spaces
-from shmvec.collect.workers.streams import reseed_built, reseed_copy
+from shmvec.collect.workers.settings import Place, Settings
 from shmvec.collect.workers.worker import Worker
-from shmvec.errors import EnvTimeoutError, UsageError, WorkerDiedError
-from shmvec.pickling.codec import WorkerCodec
+from shmvec.errors import UsageError
 from shmvec.policy.scalar_state import ScalarState
-from shmvec.policy.updates import apply_scalars
-from shmvec.workers.faults import headline
-from shmvec.workers.options import Options
-from shmvec.workers.supervisor import LEAVE_SECONDS
+from shmvec.workers.group import Call, WorkerGroup
+from shmvec.workers.ticket import Ticket
 
 MOST_TRIES = 4  #: Of one call. What fails this many workers in a row will fail the next too.
 
-log = logging.getLogger("shmvec")
+_serials = itertools.count()
 
 
 class WeightUpdate(NamedTuple):
@@ -40,250 +32,242 @@ class WeightUpdate(NamedTuple):
     scalars: ScalarState
 
 
-@dataclasses.dataclass
-class CallResult:
-    """What a call returned, and what it sampled on the way."""
+@dataclasses.dataclass(eq=False)
+class PendingCall:
+    worker: "RemoteWorker"
+    ticket: Ticket
+    serials: dict[Hashable, int]  #: Of the weights that went with it.
+    answer: CallResult | None = None  #: Set at the moment at which the set's totals come to include it.
+    error: Exception | None = None
+    unreadable: bool = False  #: Whether reading its result has raised before.
 
-    result: Any
-    news: Metrics
-    steps: int
-    counted: bool = False  #: Whether the set's totals include it.
+
+class Connection:
+    """What the remote workers of a set have in common. Any thread may use it."""
+
+    def __init__(
+        self, backend: Backend, settings: Settings, sealed_settings: bytes, metrics: Metrics
+    ) -> None:
+        self.backend, self.settings, self.metrics = backend, settings, metrics
+        self.sealed_settings = (
+            sealed_settings  #: As they were at the start, so that all workers are built alike.
+        )
+        self.workers: list[RemoteWorker] = []  #: By their place in the group, those that have stopped too.
+        self.group = WorkerGroup(backend.supervisor, self._set_up_replacement, independent=True)
+        self.lock = threading.RLock()  #: Held around each use of the group, and never while sleeping.
+        self.uncounted: list[PendingCall] = []
+        self._pid = os.getpid()
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError("a forked process cannot use its parent's WorkerSet; make one of its own")
+
+    def wait(self, enough: Callable[[], Any]) -> None:
+        """Until `enough()`. Each call that finishes is counted, whether or not anybody still waits for it."""
+        self.check_process()
+        while True:
+            with self.lock:
+                if self.group.refusal is not None:
+                    raise UsageError("the WorkerSet is stopped")
+                self.group.wait_any(lambda: True, 0)
+                self.uncounted = [
+                    call for call in self.uncounted if call.ticket.sent and not self._count(call)
+                ]
+                if enough():
+                    return
+            self.group.sleep()
+
+    def _count(self, call: PendingCall) -> bool:
+        """Add a call to the set's totals, once. Returns whether it has finished."""
+        if is_settled(call) or not self.group.is_done(call.ticket):
+            return is_settled(call)
+        worker, metrics = call.worker, self.metrics
+        try:
+            answer: CallResult = self.group.result(call.ticket, worker._position)
+            statistics = metrics.filters.merged(answer.news.filters)
+        except Exception as error:
+            reply = (call.ticket.replies or {})[worker._position]
+            if not (isinstance(reply, Exception) or reply.tag < 0 or call.unreadable):
+                call.unreadable = True  # Or a signal handler has raised, and the next attempt will succeed.
+                raise
+            call.error, call.ticket.requests = error, None
+            return True
+        worker._installed = worker._installed | call.serials
+        # There is no call among these stores, so an interrupt comes before all of them or after.
+        metrics.filters.statistics, call.answer = statistics, answer
+        metrics.episodes += answer.news.episodes
+        worker._steps += answer.steps
+        worker._deliveries += answer.installs
+        call.ticket.replies = call.ticket.requests = None
+        return True
+
+    def _set_up_replacement(self, position: int, generation: int) -> Call:
+        worker = self.workers[position]
+        installs, descriptors = worker._installs(worker._wanted)
+        return hosted.rebuild, (self.sealed_settings, worker._place, generation, installs), descriptors
 
 
-@dataclasses.dataclass
-class Base:
-    """What the remote workers of a set have in common."""
+def is_settled(call: PendingCall) -> bool:
+    return call.answer is not None or call.error is not None
 
-    backend: Backend
-    settings: Settings
-    packed_settings: bytes  #: As they were at the start, so that a replacement is built as the first was.
-    options: Options
-    metrics: Metrics
-    restarts: threading.Semaphore | None  #: Those that are left; None for no limit.
 
-    def pack(self, method: Callable[..., Any], *args: Any) -> bytes:
-        """A call of a worker's method that gives a `CallResult`. Any function of the user's may sample."""
-        return pack_call(_call_and_count, self.metrics.filters.statistics, method, *args)
+def result_of(call: PendingCall) -> Any:
+    """Of a call that is settled. Raises what it raised."""
+    if call.answer is None:
+        assert call.error is not None
+        raise call.error
+    return call.answer.result
 
 
 class RemoteWorker:
-    """Each method blocks, and runs on the worker after whatever that has been asked before.
+    """A handle on one of a `WorkerSet`'s remote workers. `worker_index` counts from 1.
 
-    A thread of its own does the waiting, so that workers start, sample and are replaced side by side
-    and an interrupt in the caller leaves no call half made.
+    Each method blocks, and runs on the worker after whatever that has been asked before. Any thread may call
+    them. They raise what the worker raised, and `WorkerDiedError` or `EnvTimeoutError` if it fails when no
+    restart is left.
     """
 
-    def __init__(self, base: Base, place: Place, resources: Mapping[str, float]) -> None:
+    def __init__(self, connection: Connection, place: Place) -> None:
         self.worker_index = place.index
-        self._base, self._place, self._resources = base, place, resources
-        self._host: Host | None = None
-        self._failure: Exception | None = None  #: Why there is no host, once there has been one.
-        self._stopping = False
-        self._wanted: dict[Hashable, WeightUpdate] = {}
-        self._installed: dict[Hashable, WeightUpdate] = {}
-        self._steps = self._deliveries = 0
-        self._own_sample: Future[CallResult] | None = None  #: That of a `sample` that was interrupted.
-        self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=f"shmvec worker {place.index}", daemon=True)
-        self._started: Future[Spaces] = self._enqueue(self._launch)
-        self._thread.start()
+        self._connection, self._place, self._position = connection, place, place.index - 1
+        self._stopped = False
+        self._wanted: dict[Hashable, tuple[int, WeightUpdate]] = {}  # Each with its serial.
+        self._installed: dict[Hashable, int] = {}  # The serials that it is known to have.
+        self._steps = self._deliveries = self._restarts = 0
+        self._own_sample: PendingCall | None = None  # That of a `sample` that was interrupted.
 
     def __repr__(self) -> str:
         return f"<remote worker {self.worker_index}>"
 
     @property
     def pid(self) -> int | None:
-        """That of its process, on its own machine; None once it is stopped."""
-        return None if (host := self._host) is None else host.pid
+        """The id of its process, on its own machine. None once it is stopped, or has failed for good."""
+        group = self._connection.group
+        if self._stopped or group.links[self._position].fault is not None:
+            return None
+        return group.supervisor.pids()[self._position]
 
     def sample(self) -> list[Fragment]:
-        if self._own_sample is None:
-            self._own_sample = self._start_sample()
-        try:
-            answer = self._own_sample.result()
-        except Exception:
-            self._own_sample = None
-            raise
-        fragments: list[Fragment] = self._absorb(answer)
+        """The worker's next fragments, one for each env and agent. They are not written to `output`.
+
+        If this is interrupted, the next call returns that sample.
+        """
+        with self._connection.lock:
+            if not self._is_sent(call := self._own_sample):
+                self._own_sample = call = self._prepare(Worker.sample)
+                self._send(call)
+        assert call is not None
+        self._connection.wait(lambda: is_settled(call))
+        self._own_sample = None if call.error else call
+        fragments: list[Fragment] = result_of(call)
         self._own_sample = None
         return fragments
 
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
-        return self.apply(Worker.get_weights, self._base.settings.check_ids(policies, "policies"))  # type: ignore[no-any-return]
+        """A copy of the worker's weights for `policies`, by default for all, by policy id."""
+        return self.apply(Worker.get_weights, self._connection.settings.check_ids(policies, "policies"))  # type: ignore[no-any-return]
 
     def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
-        """These weights last until the next `sync_weights`, even if the worker is replaced."""
+        """Give this worker alone `weights`, by policy id, which its fragments report as `version` if given.
+
+        They last until the next `sync_weights`, even if the worker is replaced.
+        """
         self._check_running()
-        for policy_id in self._base.settings.check_ids(weights, "weights"):
-            before = self._wanted[policy_id]
-            shared = self._base.backend.share(weights[policy_id])
-            update = WeightUpdate(shared, before.version if version is None else version, before.scalars)
+        for policy_id in self._connection.settings.check_ids(weights, "weights"):
+            before = _, last = self._wanted[policy_id]
+            shared = self._connection.backend.share(weights[policy_id])
+            self._want(
+                {policy_id: WeightUpdate(shared, last.version if version is None else version, last.scalars)}
+            )
             try:
-                self._want({policy_id: update}).result()
+                self._call(None)
             except Exception:
                 self._wanted = self._wanted | {policy_id: before}
                 raise
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(worker, *args)`, in the worker's process."""
-        return self._absorb(self._submit(self._base.pack(Worker.apply, function, *args)).result())
+        """The result of `function(worker, *args)`, which runs in the worker's process."""
+        return self._call(Worker.apply, function, *args)
 
     def stop(self) -> None:
-        """End its process. Take it out of its set first, with `reset`."""
+        """Close its envs and end its process. Take it out of its set first, with `reset`."""
         stop_all([self])
 
-    def _start_sample(self) -> "Future[CallResult]":
-        return self._submit(self._base.pack(Worker.sample))
+    def _call(self, method: Callable[..., Any] | None, *args: Any) -> Any:
+        call = self._start(method, *args)
+        self._connection.wait(lambda: is_settled(call))
+        return result_of(call)
 
-    def _absorb(self, answer: CallResult) -> Any:
-        if not answer.counted:
-            metrics = self._base.metrics
-            statistics = metrics.filters.merged(answer.news.filters)
-            # There is no call among these stores, so an interrupt lands before all of them or after.
-            metrics.filters.statistics, answer.counted = statistics, True
-            metrics.episodes += answer.news.episodes
-            self._steps += answer.steps
-        return answer.result
+    def _start(self, method: Callable[..., Any] | None, *args: Any) -> PendingCall:
+        """Without a `method`, the call only brings the worker's weights up to date."""
+        with self._connection.lock:
+            self._send(call := self._prepare(method, *args))
+        return call
 
-    def _want(self, updates: Mapping[Hashable, WeightUpdate]) -> "Future[None]":
-        """Weights go out ahead of the next call, so a busy worker skips those that newer ones overtake."""
-        self._wanted = self._wanted | dict(updates)
-        return self._submit(None)
+    def _prepare(self, method: Callable[..., Any] | None, *args: Any) -> PendingCall:
+        """Send it before the lock is released. Weights go with the call, so a busy worker skips those that
+        newer ones overtake."""
+        self._check_running()
+        group, statistics = self._connection.group, self._connection.metrics.filters.statistics
+        due = {key: each for key, each in self._wanted.items() if self._installed.get(key) != each[0]}
+        installs, descriptors = self._installs(due)
+        request = group.request(
+            self._position, hosted.run, installs, statistics, method, args, descriptors=descriptors
+        )
+        ticket = group.prepare_call({self._position: request}, retries=MOST_TRIES - 1)
+        return PendingCall(self, ticket, {each.policy_id: each.serial for each in installs})
+
+    def _send(self, call: PendingCall) -> None:
+        self._connection.uncounted.append(call)
+        self._connection.group.send(call.ticket)
+
+    def _is_sent(self, call: PendingCall | None) -> bool:
+        """False too if an interrupt came between preparing the call and sending it."""
+        self._connection.check_process()
+        if call is not None and not call.ticket.sent:
+            self._connection.group.resume_sending()
+        return call is not None and call.ticket.sent
+
+    def _want(self, updates: Mapping[Hashable, WeightUpdate]) -> None:
+        self._wanted = self._wanted | {key: (next(_serials), update) for key, update in updates.items()}
+
+    def _installs(
+        self, updates: Mapping[Hashable, tuple[int, WeightUpdate]]
+    ) -> tuple[list[Install], Sequence[Any]]:
+        loaders, descriptors = self._connection.backend.enclose(
+            [update.shared for _, update in updates.values()]
+        )
+        return [
+            Install(key, serial, update.version, update.scalars, load)
+            for (key, (serial, update)), load in zip(updates.items(), loaders, strict=True)
+        ], descriptors
 
     def _stats(self) -> dict[str, Any]:
+        links = self._connection.group.links
         return {
             "index": self.worker_index,
             "pid": self.pid,
             "steps": self._steps,
-            "restarts": self._place.generation,
+            "restarts": self._restarts if self._stopped else links[self._position].generation,
             "weights_sent": self._deliveries,
         }
 
-    def _submit(self, call: bytes | None) -> "Future[Any]":
-        self._check_running()
-        if not self._thread.is_alive():
-            raise UsageError("a forked process cannot use its parent's WorkerSet; make one of its own")
-        return self._enqueue(lambda: self._call(call))
-
-    def _enqueue(self, task: Callable[[], Any]) -> "Future[Any]":
-        future: Future[Any] = Future()
-        self._queue.put((future, task))
-        return future
-
     def _check_running(self) -> None:
-        if self._stopping:
+        self._connection.check_process()
+        if self._stopped:
             raise UsageError(f"worker {self.worker_index} is stopped; take it out of the set with reset")
 
-    # The rest runs in the worker's thread.
 
-    def _serve(self) -> None:
-        while (item := self._queue.get()) is not None:
-            future, task = item
-            try:
-                future.set_result(task())
-            except Exception as error:
-                future.set_exception(error)
-            del item, future, task  # Or the last result would live until the next call.
-        try:
-            if self._host is not None:
-                with contextlib.suppress(WorkerDiedError, EnvTimeoutError):
-                    unpack_reply(self._host.run(pack_call(Worker.stop)))
-        except Exception as error:
-            log.warning("worker %d could not close its envs: %s", self.worker_index, headline(error))
-        finally:
-            self._drop_host()
-            self._wanted = {}
-
-    def _launch(self) -> Spaces:
-        base, index = self._base, self.worker_index
-        try:
-            self._host = host = base.backend.launch(f"worker {index}", index, base.options, self._resources)
-            self._check_running()
-            unpack_reply(host.start(pack_call(_build, base.packed_settings, self._place)))
-            return unpack_reply(host.run(pack_call(getattr, "_spaces")))  # type: ignore[no-any-return]
-        except Exception as error:
-            self._failure = error
-            self._drop_host()
-            raise
-
-    def _call(self, call: bytes | None) -> Any:
-        for _ in range(MOST_TRIES):
-            self._check_running()
-            if self._host is None and not self._take_restart():
-                break
-            try:
-                return self._try(call)
-            except (WorkerDiedError, EnvTimeoutError) as error:
-                if self._host is None and isinstance(error, EnvTimeoutError):
-                    raise  # A replacement did not start in time, and waiting as long again is no remedy.
-                self._failure = error
-                self._drop_host()
-        assert self._failure is not None
-        raise self._failure
-
-    def _take_restart(self) -> bool:
-        assert self._failure is not None
-        if self._base.restarts is not None and not self._base.restarts.acquire(blocking=False):
-            return False
-        log.warning("replacing worker %d: %s", self.worker_index, headline(self._failure))
-        self._place = dataclasses.replace(self._place, generation=self._place.generation + 1, validates=False)
-        return True
-
-    def _try(self, call: bytes | None) -> Any:
-        if self._host is None:
-            self._launch()
-        host = self._host
-        assert host is not None
-        for policy_id, update in self._wanted.items():
-            if (last := self._installed.get(policy_id)) is not update:
-                # Only what has changed, so that a number that the user set on this one worker stays.
-                known = {} if last is None else last.scalars
-                scalars = dict(item for item in update.scalars.items() if item not in known.items())
-                install = pack_call(_install, policy_id, update.version, scalars)
-                unpack_reply(host.deliver(update.shared, install))
-                self._installed[policy_id] = update
-                self._deliveries += 1
-        return None if call is None else unpack_reply(host.run(call))
-
-    def _drop_host(self) -> None:
-        host, self._host, self._installed = self._host, None, {}
-        if host is not None:
-            host.close()
-
-
-def stop_all(workers: list[RemoteWorker]) -> None:
-    """Give these workers 3 s in all to finish their call and close their envs, then kill the rest."""
-    for worker in workers:
-        worker._stopping = True
-        worker._queue.put(None)
-    # The garbage collector may get here in any thread.
-    workers = [worker for worker in workers if worker._thread is not threading.current_thread()]
-    deadline = time.monotonic() + LEAVE_SECONDS
-    for worker in workers:
-        worker._thread.join(max(deadline - time.monotonic(), 0))
-    while workers := [worker for worker in workers if worker._thread.is_alive()]:
+def stop_all(workers: Sequence[RemoteWorker]) -> None:
+    """Give these workers of one set time to finish their call and close their envs, then kill the rest."""
+    if not workers:
+        return
+    connection = workers[0]._connection
+    with connection.lock:
+        links = connection.group.links
         for worker in workers:
-            if (host := worker._host) is not None:
-                host.kill()
-        workers[0]._thread.join(0.1)
-
-
-def _build(beat: Callable[[], None], packed_settings: bytes, place: Place) -> Worker:
-    settings = WorkerCodec().loads(packed_settings)
-    identity = settings.seed, place.index, place.generation
-    reseed_copy(settings.policies, derive_seed(*identity, "policies"))
-    worker = Worker(settings, place, Metrics(), beat=beat)
-    reseed_built([*worker.policies.values()], derive_seed(*identity, "built"))
-    return worker
-
-
-def _install(worker: Worker, weights: Any, policy_id: Hashable, version: int, scalars: ScalarState) -> None:
-    worker.set_weights({policy_id: weights}, version)
-    apply_scalars(worker.policies[policy_id], scalars)
-
-
-def _call_and_count(
-    worker: Worker, statistics: Statistics, method: Callable[..., Any], *args: Any
-) -> CallResult:
-    worker._metrics.filters.statistics, before = statistics, worker._steps
-    return CallResult(method(worker, *args), worker._metrics.take_news(), worker._steps - before)
+            if worker._position < len(links):
+                worker._restarts = links[worker._position].generation
+            worker._stopped, worker._wanted, worker._own_sample = True, {}, None
+        if connection.group.refusal is None:
+            connection.group.remove(worker._position for worker in workers)

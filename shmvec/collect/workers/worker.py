@@ -3,12 +3,11 @@
 import contextlib
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from shmvec.buffers.tree import Tree, shape_of
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.randomness import SEED_LIMIT, GlobalStreams, derive_seed
-from shmvec.collect.startup import starting_up
 from shmvec.collect.workers.agent_buffer import AgentBuffer
 from shmvec.collect.workers.envs import WorkerEnvs
 from shmvec.collect.workers.filters import compile_filter, filtered_space
@@ -18,6 +17,7 @@ from shmvec.collect.workers.settings import Place, Settings, Spaces, alike, is_b
 from shmvec.errors import UsageError
 from shmvec.policy import weights as policy_weights
 from shmvec.policy.staleness import refresh_traces
+from shmvec.workers.supervisor import Supervisor
 
 
 class Worker:
@@ -30,12 +30,14 @@ class Worker:
         metrics: Metrics,
         spaces: Spaces | None = None,
         beat: Callable[[], None] = lambda: None,
+        starting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         """Given the `spaces` of the policies' envs, it builds no env until it has to sample."""
         self.worker_index, self.num_workers = place.index, place.num_workers
         #: By policy id: the number of the `sync_weights` call that its weights are from.
         self.weights_versions: dict[Hashable, int] = dict.fromkeys(settings.policies, 0)
         self._settings, self._place, self._metrics, self._beat = settings, place, metrics, beat
+        self._starting = starting
         self._streams = GlobalStreams(derive_seed(settings.seed, "worker", place.index, place.generation))
         self._envs: WorkerEnvs | None = None
         self._run: Run | None = None
@@ -115,8 +117,12 @@ class Worker:
 
     def stop(self) -> None:
         """Close the envs. The policies stay usable."""
+        self._close_envs(lambda: None)
+
+    def _close_envs(self, progress: Callable[[], None]) -> None:
         envs, self._envs, self._run, self._stopped = self._envs, None, None, True
         if envs is not None:
+            cast(Supervisor, envs.stepper.supervisor).on_progress = progress
             envs.stepper.close()
 
     def _only(self, policy_id: Hashable) -> Hashable:
@@ -132,8 +138,7 @@ class Worker:
             self._envs.stepper.close()
             self._envs = self._run = None
         if self._envs is None:
-            rebuilding = starting_up(self._beat, self._place.pool_options.get("start_timeout"))
-            with rebuilding if self._builds and self.worker_index else contextlib.nullcontext():
+            with self._starting():
                 self._envs = WorkerEnvs(self._settings, self._place, self._builds)
             self._builds += 1
         return self._envs

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -16,14 +17,15 @@ from shmvec.collect.workers.inputs import SAMPLER, Inputs
 from shmvec.collect.workers.metrics import EpisodeRecord, Metrics
 from shmvec.collect.workers.outputs import Outputs
 from shmvec.collect.workers.remote import RemoteWorker
-from shmvec.collect.workers.remote_workers import RemoteWorkers, Resources, finish_apply
+from shmvec.collect.workers.remote_workers import RemoteWorkers, Resources, init_as
 from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces, check_choice
 from shmvec.collect.workers.worker import Worker
 from shmvec.policy.updates import ScalarTracker
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import Options, check_integer
 
-_NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps"
+_NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps", "restart"
+_OF_LOCAL_POOL = "worker_threads", "step_timeout", "start_timeout", "close_timeout"
 
 
 class WorkerSet:
@@ -111,7 +113,9 @@ class WorkerSet:
             spaces = (
                 self._inputs.spaces() if env_creator is None else None if local_env else self._remote.spaces
             )
-            pool = {key: getattr(parsed, key) for key in ("worker_threads", "step_timeout", "start_timeout")}
+            pool = {key: getattr(parsed, key) for key in _OF_LOCAL_POOL}
+            if parsed.worker_init is not None:
+                pool["worker_init"] = functools.partial(init_as, parsed.worker_init, 0)
             self._local = Worker(
                 settings, Place(0, num_workers, 0, not num_workers, pool), self._metrics, spaces
             )
@@ -190,7 +194,7 @@ class WorkerSet:
     def foreach_worker(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """`function(worker, *args)` on the local worker and on each remote one, side by side."""
         calls = self._remote.start_apply(function, *args)
-        return [self._local.apply(function, *args), *finish_apply(calls)]
+        return [self._local.apply(function, *args), *self._remote.finish(calls)]
 
     def foreach_worker_with_index(self, function: Callable[[Worker, int], Any]) -> list[Any]:
         """`function(worker, worker.worker_index)`."""

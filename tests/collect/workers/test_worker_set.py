@@ -277,8 +277,8 @@ def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
         import os, pathlib, time
         import shmvec
         from tests.support import Counter
-        from shmvec.collect.workers import remote
-        remote.LEAVE_SECONDS = 1
+        from shmvec.workers import supervisor
+        supervisor.LEAVE_SECONDS = 1
 
         class Env(Counter):
             def close(self):

@@ -1,0 +1,37 @@
+"""One order for some workers, and what came back."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shmvec.ipc.channel import Message
+
+
+class Request(NamedTuple):
+    """What goes to one worker by the control channel, along with an order."""
+
+    payload: Any
+    descriptors: Sequence[Any] = ()
+    #: Once it has succeeded, replacements of the worker run it too, until these keys are used again.
+    keys: Sequence[Hashable] = ()
+
+
+class Ticket:
+    """Tickets are sent in the order of their numbers. A worker publishes the number of the last that it has
+    finished, so no other record of what is in flight is needed."""
+
+    sent = False  #: After an interrupt, this is right once `WorkerGroup.resume` has run.
+    requests: Mapping[int, Request] | None = None  #: By worker.
+    #: By worker: its reply, or why it has none. A step has one only if some of its results were pickled.
+    replies: dict[int, Message | Exception] | None = None
+    failed = False  #: Whether a worker did not run it to its end.
+    #: How many more workers may run it, if one fails in it. None is for as many as can be started.
+    retries: int | None = None
+
+    def __init__(self, number: int, order: int, workers: Sequence[int]) -> None:
+        self.number, self.order, self.workers = number, order, workers
+
+    def answer(self, worker: int, reply: Message | Exception) -> None:
+        if self.replies is None:
+            self.replies = {}
+        self.replies[worker] = reply
+        self.failed = self.failed or isinstance(reply, Exception)
