@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from shmvec.collect.rollout_data import PolicyContext as PolicyContext
     from shmvec.collect.rollout_data import Rollout as Rollout
     from shmvec.collect.sampler import EpisodeSampler as EpisodeSampler
+    from shmvec.collect.workers.metrics import EpisodeRecord as EpisodeRecord
+    from shmvec.collect.workers.remote import RemoteWorker as RemoteWorker
     from shmvec.collect.workers.settings import EnvContext as EnvContext
+    from shmvec.collect.workers.worker import Worker as Worker
     from shmvec.collect.workers.worker_set import WorkerSet as WorkerSet
     from shmvec.compiled.env import CompiledEnv as CompiledEnv
     from shmvec.compiled.gae import gae as gae
@@ -37,16 +40,20 @@ if TYPE_CHECKING:
     from shmvec.server.connect import connect as connect
     from shmvec.stepping.pool import Pool as Pool
     from shmvec.stepping.results import Batch as Batch
+    from shmvec.vector.agent_rows import AgentVectorEnv as AgentVectorEnv
     from shmvec.vector.driver import Driver as Driver
     from shmvec.vector.make import make_vec as make_vec
     from shmvec.vector.multi_agent import MultiAgentVecEnv as MultiAgentVecEnv
     from shmvec.vector.plain import PlainVecEnv as PlainVecEnv
     from shmvec.vector.sb3 import ShmVecEnv as ShmVecEnv
+    from shmvec.vector.sb3_agents import AgentVecEnv as AgentVecEnv
     from shmvec.vector.vector_env import ShmVectorEnv as ShmVectorEnv
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "AgentVecEnv": "vector.sb3_agents",
+    "AgentVectorEnv": "vector.agent_rows",
     "Batch": "stepping.results",
     "CompiledEnv": "compiled.env",
     "DatasetError": "errors",
@@ -56,6 +63,7 @@ _HOMES = {
     "EnvContext": "collect.workers.settings",
     "EnvTimeoutError": "errors",
     "Episode": "collect.episode",
+    "EpisodeRecord": "collect.workers.metrics",
     "EpisodeSampler": "collect.sampler",
     "Fragment": "collect.fragment",
     "MultiAgentVecEnv": "vector.multi_agent",
@@ -65,12 +73,14 @@ _HOMES = {
     "PlainVecEnv": "vector.plain",
     "PolicyContext": "collect.rollout_data",
     "Pool": "stepping.pool",
+    "RemoteWorker": "collect.workers.remote",
     "Rollout": "collect.rollout_data",
     "RolloutCollector": "collect.rollout",
     "ShmVecEnv": "vector.sb3",
     "ShmVectorEnv": "vector.vector_env",
     "ShmvecError": "errors",
     "UsageError": "errors",
+    "Worker": "collect.workers.worker",
     "WorkerDiedError": "errors",
     "WorkerSet": "collect.workers.worker_set",
     "connect": "server.connect",
@@ -84,6 +94,7 @@ _HOMES = {
 
 #: What these names cannot be loaded without.
 _EXTRAS = {
+    "AgentVecEnv": ("stable_baselines3",),
     "DatasetReader": ("minari", "h5py"),
     "DatasetWriter": ("minari", "h5py"),
     "ShmVecEnv": ("stable_baselines3",),
@@ -97,18 +108,18 @@ def _is_installed(package: str) -> bool:
         return False
 
 
-# `help(shmvec)` and `from shmvec import *` load every name that is listed.
-__all__ = [name for name in _HOMES if all(map(_is_installed, _EXTRAS.get(name, ())))]
+# Hidden from type checkers, which would accept any name from a module that has a `__getattr__`.
+if not TYPE_CHECKING:
+    # `help(shmvec)` and `from shmvec import *` load every name that is listed.
+    __all__ = [name for name in _HOMES if all(map(_is_installed, _EXTRAS.get(name, ())))]
 
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shmvec' has no attribute {name!r}")
+        if _HOMES[name] != "errors":
+            require_linux()
+        value = globals()[name] = getattr(import_module(f"shmvec.{_HOMES[name]}"), name)
+        return value
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'shmvec' has no attribute {name!r}")
-    if _HOMES[name] != "errors":
-        require_linux()
-    value = globals()[name] = getattr(import_module(f"shmvec.{_HOMES[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+    def __dir__() -> list[str]:
+        return sorted(__all__)

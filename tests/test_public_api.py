@@ -12,7 +12,15 @@ from shmvec.cli.main import COMMANDS
 from shmvec.workers.options import Options
 from tests.support import ROOT
 
-INTERNAL = {"make_block", "default_workers"}  # How the engine uses a CompiledEnv.
+# Only shmvec calls these: users get the instances of the last five classes from methods.
+INTERNAL = {
+    "CompiledEnv": {"make_block", "default_workers"},
+    "AgentVecEnv": {"__init__"},
+    "AgentVectorEnv": {"__init__"},
+    "EpisodeRecord": {"__init__"},
+    "RemoteWorker": {"__init__"},
+    "Worker": {"__init__", "stop"},
+}
 
 
 def signature(function):
@@ -21,18 +29,24 @@ def signature(function):
     return re.sub(r" at 0x\w+|(?<=<class 'shmvec)[\w.]+(?=\.)", "", str(bare))  # Modules are private.
 
 
+def public_members(cls):
+    """The methods and properties that shmvec defines for the class, by name."""
+    ours = {member for base in cls.__mro__ if base.__module__.startswith("shmvec") for member in vars(base)}
+    for member in sorted(ours - INTERNAL.get(cls.__name__, set())):
+        value = getattr(cls, member, None)
+        is_public = member[0] != "_" or member in ("__init__", "__call__")
+        if is_public and (callable(value) or isinstance(value, property | functools.cached_property)):
+            yield member, value
+
+
 def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("shmvec")]
     bases = [base for base in cls.__mro__[1:-1] if base not in ours or base.__name__ in shmvec.__all__]
     yield f"class {name}({', '.join(base.__name__ for base in bases)})"
     if hasattr(cls, "_fields") or dataclasses.is_dataclass(cls):
         yield f"{name} fields: {', '.join(inspect.signature(cls).parameters)}"
-    for member in sorted({member for base in ours for member in vars(base)} - INTERNAL):
-        value = getattr(cls, member, None)
-        if callable(value) and (member[0] != "_" or member in ("__init__", "__call__")):
-            yield f"{name}.{member}{signature(value)}"
-        elif isinstance(value, property | functools.cached_property) and member[0] != "_":
-            yield f"{name}.{member}"
+    for member, value in public_members(cls):
+        yield f"{name}.{member}{signature(value) if callable(value) else ''}"
 
 
 def public_api():

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,7 @@ from shmvec.collect.trials import MOST_TRIALS, TrialRunner
 from shmvec.errors import UsageError
 from shmvec.policy.vectors import vector_size
 from shmvec.workers.gate import exclusive
-from shmvec.workers.options import check_integer
+from shmvec.workers.options import PoolOptions, check_integer
 
 Infos = list[dict[Any, Any]]
 
@@ -38,7 +38,7 @@ class ParameterEvaluator(TrialRunner):
         common_random_numbers: bool = False,
         max_steps: int | None = None,
         num_envs: int | None = None,
-        **options: Any,
+        **options: Unpack[PoolOptions],
     ) -> None:
         if policy is None and max_steps is not None:
             raise ValueError("max_steps needs a policy: without one, each evaluation is a single step")

@@ -1,7 +1,7 @@
 """RolloutCollector: fixed-length rollouts, written in place."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shmvec.stepping.pool import EnvOwner
 from shmvec.stepping.results import ALL, SCRATCH
 from shmvec.stepping.stepper import Stepper
 from shmvec.workers.gate import exclusive
-from shmvec.workers.options import check_integer
+from shmvec.workers.options import PoolOptions, check_integer
 from shmvec.workers.protocol import MOST_SLOTS
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class RolloutCollector(EnvOwner):
         groups: int = 1,
         context: bool = False,
         normalizer: "Normalizer | None" = None,
-        **options: Any,
+        **options: Unpack[PoolOptions],
     ) -> None:
         """With several `groups`, the policy acts for one while the others step. Env i is in group
         `i % groups`. `seed` is as for `reset`, and `context` is the default for `collect`."""

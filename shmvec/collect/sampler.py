@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from shmvec.collect.tasks import heartbeat, map_tasks
 from shmvec.collect.trials import MOST_TRIALS, TrialRunner
 from shmvec.policy.torch_policies import as_policy
 from shmvec.workers.gate import exclusive
-from shmvec.workers.options import check_integer
+from shmvec.workers.options import PoolOptions, check_integer
 from shmvec.workers.session import Session
 
 
@@ -38,7 +38,7 @@ class EpisodeSampler(TrialRunner):
         max_steps: int | None = None,
         clip_rewards: bool | float = False,
         noise: OUNoise | None = None,
-        **options: Any,
+        **options: Unpack[PoolOptions],
     ) -> None:
         if policy is None:
             raise TypeError("policy must be a function from one observation to an action, not None")

@@ -3,31 +3,47 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+from gymnasium import Space
 
 from shmvec.errors import UsageError
-from shmvec.server.env_kinds import check_fit, front_name
+from shmvec.server.env_kinds import base_class_name, check_can_step
 from shmvec.server.folder import NoServer
 from shmvec.server.remote import RemoteSupervisor, ServerBusy
 from shmvec.vector.vector_env import ShmVectorEnv
-from shmvec.workers.options import Options, check_seconds
+from shmvec.workers.options import Autoreset, Options, Restart, check_seconds
 
-Front = TypeVar("Front")
+VectorEnvT = TypeVar("VectorEnvT")
 
 _LIMITS = ("step_timeout", "max_restarts")
-_OF_WORKERS = {field.name for field in dataclasses.fields(Options)} - {*_LIMITS, "restart"} | {
+_SET_BY_SERVER = {field.name for field in dataclasses.fields(Options)} - {*_LIMITS, "restart"} | {
     "context",
     "max_concurrency",
 }
 _RETRY_SECONDS = 0.05
 
 
+class ConnectOptions(TypedDict, total=False):
+    """The keywords of `ShmVectorEnv`, and those of `PoolOptions`, that can be given when attaching."""
+
+    shared_memory: bool
+    copy: bool
+    daemon: bool
+    worker: None
+    observation_mode: str | tuple[Space[Any], Space[Any]]
+    autoreset_mode: Autoreset
+    step_timeout: float | None
+    max_restarts: int
+    restart: Restart
+
+
 @overload
-def connect(name: str, *, wait: float | None = 0, **kwargs: Any) -> ShmVectorEnv: ...
+def connect(name: str, *, wait: float | None = 0, **kwargs: Unpack[ConnectOptions]) -> ShmVectorEnv: ...
 @overload
 def connect(
-    name: str, front: Callable[..., Front], *args: Any, wait: float | None = 0, **kwargs: Any
-) -> Front: ...
+    name: str, front: Callable[..., VectorEnvT], *args: Any, wait: float | None = 0, **kwargs: Any
+) -> VectorEnvT: ...
 def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None = 0, **kwargs: Any) -> Any:
     """Attach to the envs of `shmvec serve --name NAME`, as a Gymnasium vector env or as `front`.
 
@@ -37,9 +53,9 @@ def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None
 
     Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset.
     """
-    base = front_name(front)
+    base = base_class_name(front)
     options = (kwargs.get("options") or {}) if base == "Driver" else kwargs  # Its keywords are the policy's.
-    if fixed := sorted(_OF_WORKERS & options.keys()):
+    if fixed := sorted(_SET_BY_SERVER & options.keys()):
         raise UsageError(
             f"{fixed[0]} cannot be chosen when attaching, since the server has started its workers "
             "already; see `shmvec serve --help`"
@@ -48,7 +64,7 @@ def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None
     Options.parse(limits)
     supervisor = _attach(name, limits, time.monotonic() + check_seconds("wait", wait, zero=True))
     try:
-        check_fit(base, supervisor.kind, name)
+        check_can_step(base, supervisor.kind, name)
         return front(supervisor, *args, **kwargs)
     except BaseException:
         supervisor.close()

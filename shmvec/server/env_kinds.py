@@ -1,4 +1,4 @@
-"""Which fronts can attach to which envs. Fronts go by name, since some import torch or numba."""
+"""Which vector env classes can attach to which envs. They are named, since some import torch or numba."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from shmvec.errors import UsageError
 KIND = "shmvec/kind"
 SINGLE_AGENT = "single-agent"
 
-_FRONTS = {
+_CLASSES = {
     SINGLE_AGENT: ("ShmVectorEnv", "Pool", "ShmVecEnv", "PlainVecEnv", "RolloutCollector", "Driver"),
     "embodied": ("Driver",),
     "PettingZoo": ("MultiAgentVecEnv",),
@@ -20,7 +20,7 @@ _FRONTS = {
 
 
 def build_served(factory: Callable[[], Any]) -> Any:
-    """The factory's env. One that a block cannot step as it is gets the adapter of its only front."""
+    """The factory's env. An embodied or PettingZoo env gets its adapter, and its kind in its metadata."""
     env = factory()
     if is_embodied(env):
         env, kind = EmbodiedEnv(env), "embodied"
@@ -32,18 +32,18 @@ def build_served(factory: Callable[[], Any]) -> Any:
     return env
 
 
-def front_name(front: Any) -> str:
-    """The class of shmvec's that `front` is, or derives from."""
-    names = list(dict.fromkeys(name for fronts in _FRONTS.values() for name in fronts))
-    for cls in getattr(front, "__mro__", ()):
+def base_class_name(given: Any) -> str:
+    """The class of shmvec's that `given` is, or derives from."""
+    names = list(dict.fromkeys(name for classes in _CLASSES.values() for name in classes))
+    for cls in getattr(given, "__mro__", ()):
         if cls.__name__ in names and cls.__module__.startswith("shmvec."):
             return str(cls.__name__)
-    raise UsageError(f"front must be one of shmvec's classes {', '.join(names)}, not {front!r}")
+    raise UsageError(f"front must be one of shmvec's classes {', '.join(names)}, not {given!r}")
 
 
-def check_fit(front: str, kind: str, server: str) -> None:
-    if front not in _FRONTS[kind]:
+def check_can_step(class_name: str, kind: str, server: str) -> None:
+    if class_name not in _CLASSES[kind]:
         raise UsageError(
-            f"the server {server!r} has {kind} envs, which {front} cannot step; "
-            f"attach with shmvec.connect({server!r}, shmvec.{_FRONTS[kind][0]})"
+            f"the server {server!r} has {kind} envs, which {class_name} cannot step; "
+            f"attach with shmvec.connect({server!r}, shmvec.{_CLASSES[kind][0]})"
         )

@@ -1,7 +1,7 @@
 """Pool: the engine's own interface."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shmvec.stepping.results import Batch, Result
 from shmvec.stepping.selection import Selection
 from shmvec.stepping.stepper import Stepper
 from shmvec.workers.gate import exclusive
-from shmvec.workers.options import check_integer, check_seconds
+from shmvec.workers.options import Autoreset, AutoresetName, PoolOptions, check_integer, check_seconds
 
 EnvIds = int | Sequence[int] | Array | None
 
@@ -51,8 +51,8 @@ class Pool(EnvOwner):
         env_fns: Iterable[Callable[[], Any]],
         *,
         batch_size: int | None = None,
-        autoreset_mode: Any = "SameStep",
-        **options: Any,
+        autoreset_mode: Autoreset = "SameStep",
+        **options: Unpack[PoolOptions],
     ) -> None:
         """`batch_size` is how many envs `recv` returns; by default all."""
         if batch_size is not None:
@@ -62,7 +62,7 @@ class Pool(EnvOwner):
         self._stepper = stepper = Stepper(env_fns, options, autoreset_mode=autoreset_mode)
         self.num_envs = stepper.num_envs
         self.batch_size = check_integer("batch_size", batch_size or self.num_envs, 1, self.num_envs)
-        self.autoreset_mode: str = stepper.autoreset_mode
+        self.autoreset_mode: AutoresetName = stepper.autoreset_mode
         self.observation_space, self.action_space = stepper.specs[0][:2]
         self._gate = stepper.gate
         self._ready = FirstReady(stepper, self.batch_size)

@@ -1,20 +1,21 @@
 """The front for PettingZoo's parallel envs."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from shmvec.buffers.tree import Array
 from shmvec.stepping.pool import EnvOwner
 from shmvec.vector.agent_rows import AgentVectorEnv
 from shmvec.vector.games import Games, Info, Round, vector_infos
+from shmvec.workers.options import PoolOptions
 
 if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecEnv
+    from shmvec.vector.sb3_agents import AgentVecEnv
 
 ByAgent = dict[Any, Any]
 
@@ -27,7 +28,11 @@ class MultiAgentVecEnv(EnvOwner):
     """
 
     def __init__(
-        self, env_fns: Sequence[Callable[[], Any]], *, autoreset_mode: Any = "SameStep", **options: Any
+        self,
+        env_fns: Sequence[Callable[[], Any]],
+        *,
+        autoreset_mode: Literal["SameStep", "NextStep"] | enum.Enum = "SameStep",
+        **options: Unpack[PoolOptions],
     ) -> None:
         self._games = games = Games(env_fns, autoreset_mode, options)
         self._stepper = games.stepper
@@ -89,11 +94,11 @@ class MultiAgentVecEnv(EnvOwner):
         """What each env renders."""
         return self.call("render")
 
-    def as_vector_env(self) -> VectorEnv:
+    def as_vector_env(self) -> AgentVectorEnv:
         """A Gymnasium `VectorEnv` over the same envs, with a row for each agent of each."""
         return AgentVectorEnv(self._games)
 
-    def as_sb3(self) -> "VecEnv":
+    def as_sb3(self) -> "AgentVecEnv":
         """A Stable-Baselines3 `VecEnv` over the same envs, with a row for each agent of each."""
         from shmvec.vector.sb3_agents import AgentVecEnv
 

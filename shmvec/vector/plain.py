@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from gymnasium import spaces
@@ -16,6 +16,7 @@ from shmvec.errors import MismatchError
 from shmvec.stepping.pool import EnvOwner
 from shmvec.stepping.results import Tables
 from shmvec.vector.wrapping import wrapping_stepper
+from shmvec.workers.options import PoolOptions
 
 _NO_INFO: dict[str, Any] = {}
 
@@ -26,7 +27,7 @@ class PlainVecEnv(EnvOwner):
     Everything that it returns is the caller's to keep and to change.
     """
 
-    def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Any) -> None:
+    def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Unpack[PoolOptions]) -> None:
         self._stepper = stepper = wrapping_stepper(
             env_fns, as_flat, options, read_infos=_cut_short, equal_spaces=()
         )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from shmvec.stepping.results import Finals, Result, Tables
 from shmvec.stepping.stepper import Stepper
 from shmvec.vector.prefetch import Prefetcher
 from shmvec.vector.sb3_base import TIME_LIMIT, Indices, StepperVecEnv, as_batch
+from shmvec.workers.options import ShmVecEnvOptions
 
 _READ_ONLY = (access.has, access.get, access.is_wrapped)
 
@@ -26,7 +27,10 @@ class ShmVecEnv(StepperVecEnv):
     """
 
     def __init__(
-        self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any
+        self,
+        env_fns: Sequence[Callable[[], Any]],
+        start_method: str | None = None,
+        **options: Unpack[ShmVecEnvOptions],
     ) -> None:
         self._stepper = stepper = Stepper(
             env_fns,

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 from gymnasium import Space
@@ -18,7 +18,7 @@ from shmvec.stepping.owner import StepperOwner
 from shmvec.stepping.results import Result
 from shmvec.stepping.stepper import Stepper
 from shmvec.vector.versions import LEGACY, AutoresetMode, read_infos, set_attribute
-from shmvec.workers.options import check_integer, check_seconds
+from shmvec.workers.options import Autoreset, PoolOptions, check_integer, check_seconds
 
 _IDLE = AsyncState.DEFAULT
 
@@ -40,9 +40,9 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             daemon: bool = True,
             worker: None = None,
             observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
-            autoreset_mode: Any = "NextStep",
+            autoreset_mode: Autoreset = "NextStep",
             max_concurrency: int | None = None,
-            **options: Any,
+            **options: Unpack[PoolOptions],
         ) -> None:
             self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
             self.context, self.daemon, self.worker = context, daemon, worker
@@ -70,9 +70,9 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             worker: None = None,
             *,
             observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
-            autoreset_mode: Any = "SameStep",
+            autoreset_mode: Autoreset = "SameStep",
             max_concurrency: int | None = None,
-            **options: Any,
+            **options: Unpack[PoolOptions],
         ) -> None:
             self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
             self.context, self.daemon, self.worker = context, daemon, worker
@@ -84,7 +84,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
                     raise ShmvecError(f"{name} is {given}, but the envs have {own}; leave the argument out")
 
     def _start(
-        self, observation_mode: Any, autoreset_mode: Any, max_concurrency: int | None, options: dict[str, Any]
+        self, observation_mode: Any, autoreset_mode: Any, max_concurrency: int | None, options: Any
     ) -> None:
         if self.worker is not None:
             raise ValueError("a custom `worker` speaks AsyncVectorEnv's pipe protocol; use a wrapper instead")

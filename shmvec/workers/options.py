@@ -2,13 +2,14 @@
 
 import dataclasses
 import difflib
+import enum
 import itertools
 import math
 import multiprocessing
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from shmvec.ipc import linux
 from shmvec.ipc.started import HASH_SEED
@@ -17,6 +18,66 @@ _THREAD_VARIABLES = (
     "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
     "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS",
 )  # fmt: skip
+
+
+AutoresetName = Literal["SameStep", "NextStep", "Disabled"]
+#: The enum is Gymnasium's `AutoresetMode`, which older versions lack.
+Autoreset = AutoresetName | enum.Enum
+Restart = Literal["worker", "env"]
+
+
+class WorkerSetOptions(TypedDict, total=False):
+    """The part of `PoolOptions` that `WorkerSet` takes as `**options`."""
+
+    step_timeout: float | None
+    start_timeout: float | None
+    max_restarts: int
+    worker_threads: int
+    worker_environ: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None
+    worker_init: Callable[[int], object] | None
+    close_timeout: float | None
+
+
+class ShmVecEnvOptions(WorkerSetOptions, total=False):
+    """`PoolOptions` without `start_method`, which `ShmVecEnv` has as an argument of its own."""
+
+    num_workers: int | None
+    pin_workers: bool
+    caller_steps: bool
+    restart: Restart
+
+
+class PoolOptions(ShmVecEnvOptions, total=False):
+    """The keywords that every class with workers takes as `**options`. An unknown one is a `TypeError`.
+
+    Attributes:
+        num_workers: How many worker processes to start, at most one for each env. The default, None, is one
+            for each usable core; compiled envs get only as many as make them faster. 0 runs the envs in the
+            caller's process.
+        step_timeout: Seconds that one env's step, reset or call may take before its worker counts as hung.
+            The default, None, is no limit.
+        start_timeout: The same for one env's construction; 600 by default.
+        close_timeout: Seconds for each env's `close`; 10 by default, and None for no limit. A worker that is
+            stuck in a step is killed within 3 s. Any kill gives a warning.
+        max_restarts: How many failures, in all, are repaired before the error is raised; 0 by default. At its
+            next step a rebuilt env reports reward 0, truncated and `info["restarted"]`.
+        restart: What is rebuilt when an env raises in `step` or `reset`. With "worker", the default, it is
+            the worker and all its envs. With "env" it is that env alone, which also counts against
+            `max_restarts`. Compiled envs and `WorkerSet` refuse "env".
+        worker_init: `worker_init(worker_index)` runs in each worker, and in each replacement, before its
+            factories. With `num_workers=0` or `caller_steps` it runs in the caller, with index 0.
+        worker_threads: BLAS, OpenMP, numba and torch threads in each worker; 1 by default. The caller's stay
+            as they are.
+        worker_environ: Environment variables for the workers: a dict, or a function from the worker's index
+            to one.
+        start_method: One of multiprocessing's. With None, the default, workers are clean interpreters, which
+            need no main guard; a factory that cannot be pickled then falls back to fork, with a warning.
+        pin_workers: Pin each worker, with all that its envs start, to one core. False by default.
+        caller_steps: The caller's process steps the first worker's envs itself. That saves a context switch,
+            and gives up crash isolation and timeouts for those envs. False by default.
+    """
+
+    start_method: Literal["fork", "spawn", "forkserver"] | None
 
 
 def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -37,7 +98,7 @@ def check_seconds(name: str, value: Any, *, zero: bool = False) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """See "Options" in docs/api.md."""
+    """The checked values of `PoolOptions`, with their defaults."""
 
     num_workers: int | None = None
     step_timeout: float | None = None
@@ -92,7 +153,11 @@ class Options:
         return cores[worker % len(cores)] if self.pin_workers else None
 
     def home_of(self, worker: int, workers: int) -> int | None:
-        """Only if there is a worker for each core: any number of such pools then load all cores alike."""
+        """The core that an unpinned worker prefers, or None.
+
+        Workers get one only if there is a worker for each core, so that several pools never crowd the same
+        cores.
+        """
         cores = linux.allowed_cores()
         return cores[worker] if workers == len(cores) > 1 and not self.pin_workers else None
 

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Literal, Self, Unpack
 
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.randomness import check_seed
@@ -21,7 +21,7 @@ from shmvec.collect.workers.settings import EnvContext, Place, Settings, Spaces,
 from shmvec.collect.workers.worker import Worker
 from shmvec.policy.updates import ScalarTracker
 from shmvec.workers.gate import exclusive
-from shmvec.workers.options import Options, check_integer
+from shmvec.workers.options import Options, WorkerSetOptions, check_integer
 
 _NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps"
 
@@ -35,7 +35,7 @@ class WorkerSet:
         policies: Any,
         *,
         num_workers: int,
-        backend: str = "local",
+        backend: Literal["local", "ray"] = "local",
         seed: int | None = 0,
         env_config: Mapping[str, Any] | None = None,
         validate_env: Callable[[Any], Any] | None = None,
@@ -43,12 +43,12 @@ class WorkerSet:
         env_processes: int = 0,
         local_env: bool = False,
         fragment_length: int = 200,
-        batch_mode: str = "truncate_episodes",
+        batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes",
         max_steps: int | None = None,
         clip_rewards: bool | float = False,
         clip_actions: bool = False,
         rescale_actions: bool = False,
-        observation_filter: str | None = None,
+        observation_filter: Literal["mean_std"] | None = None,
         callbacks: Any = None,
         video_folder: str | os.PathLike[str] | None = None,
         video_every: int = 100,
@@ -59,7 +59,7 @@ class WorkerSet:
         output: str | os.PathLike[str] | None = None,
         output_infos: bool = True,
         worker_resources: Resources = None,
-        **options: Any,
+        **options: Unpack[WorkerSetOptions],
     ) -> None:
         check_integer("num_workers", num_workers, 0)
         check_choice("backend", backend, "local", "ray")
