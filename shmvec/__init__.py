@@ -8,6 +8,7 @@ import importlib.util
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from shmvec._version import __version__ as __version__
 from shmvec.errors import require_linux
 
 if TYPE_CHECKING:
@@ -48,8 +49,6 @@ if TYPE_CHECKING:
     from shmvec.vector.sb3 import ShmVecEnv as ShmVecEnv
     from shmvec.vector.sb3_agents import AgentVecEnv as AgentVecEnv
     from shmvec.vector.vector_env import ShmVectorEnv as ShmVectorEnv
-
-__version__ = "0.1.0"
 
 _HOMES = {
     "AgentVecEnv": "vector.sb3_agents",

@@ -18,6 +18,8 @@ check_untyped_defs = True
 ignore_missing_imports = True
 no_implicit_reexport = True
 follow_imports = silent
+# The examples do not annotate their own variables.
+disable_error_code = var-annotated, assignment
 
 [mypy-torch.*,stable_baselines3.*,ray.*,numba.*,jax.*,matplotlib.*,rich.*,minari.*,pettingzoo.*,mpe2.*]
 follow_imports = skip

@@ -91,10 +91,10 @@ def factory_source(name: str) -> tuple[list[str], str]:
 def resolve(name: str) -> Callable[[], Any]:
     module_name, colon, target = name.rpartition(":")
     if name.startswith("shmvec/"):
-        from shmvec.compiled.classic import find  # Only now, since it loads numba.
+        from shmvec.compiled.env import CompiledEnv  # Only now, since it loads numba.
 
         try:
-            return find(name)
+            return CompiledEnv.builtin(name)
         except gym.error.Error as error:
             raise ShmvecError(str(error)) from None
     if not colon:

@@ -6,12 +6,10 @@ Every branch here is a choice between two values, which compiles to a blend and 
 import math
 from typing import Any
 
-import gymnasium
 import numba
 import numpy as np
 from gymnasium import spaces
 
-from shmvec.compiled.env import CompiledEnv
 from shmvec.compiled.trig import sincos
 
 Outcome = tuple[float, bool]
@@ -156,60 +154,55 @@ def _continuous_car_step(state: Any, params: Any, action: Any, rng: Any) -> Outc
     return (100.0 if arrived else 0.0) - 0.1 * effort**2, arrived
 
 
-def _car(step: Any, action_space: spaces.Space[Any], max_episode_steps: int) -> CompiledEnv:
-    return CompiledEnv(
-        _car_reset,
-        step,
-        observation_space=spaces.Box(np.array([-1.2, -0.07], np.float32), np.array([0.6, 0.07], np.float32)),
-        action_space=action_space,
-        state={"position": 0.0, "velocity": 0.0},
-        params={"goal_velocity": 0.0, "low": -0.6, "high": -0.4},
-        reset_options=["low", "high"],
-        max_episode_steps=max_episode_steps,
-    )
+def _car(step: Any, action_space: spaces.Space[Any], max_episode_steps: int) -> dict[str, Any]:
+    return {
+        "reset": _car_reset,
+        "step": step,
+        "observation_space": spaces.Box(
+            np.array([-1.2, -0.07], np.float32), np.array([0.6, 0.07], np.float32)
+        ),
+        "action_space": action_space,
+        "state": {"position": 0.0, "velocity": 0.0},
+        "params": {"goal_velocity": 0.0, "low": -0.6, "high": -0.4},
+        "reset_options": ["low", "high"],
+        "max_episode_steps": max_episode_steps,
+    }
 
 
-BUILT_IN = {
-    "shmvec/CartPole-v1": CompiledEnv(
-        _cartpole_reset,
-        _cartpole_step,
-        observation_space=_within(2 * _TRACK, math.inf, 2 * _TILT, math.inf),
-        action_space=spaces.Discrete(2),
-        state={"x": 0.0, "x_dot": 0.0, "theta": 0.0, "theta_dot": 0.0},
-        params={"sutton_barto_reward": False, "low": -0.05, "high": 0.05},
-        reset_options=["low", "high"],
-        max_episode_steps=500,
-    ),
-    "shmvec/Pendulum-v1": CompiledEnv(
-        _pendulum_reset,
-        _pendulum_step,
-        _pendulum_observe,
-        observation_space=_within(1, 1, 8),
-        action_space=_within(2),
-        state={"theta": 0.0, "theta_dot": 0.0},
-        params={"g": 10.0, "x_init": math.pi, "y_init": 1.0},
-        reset_options=["x_init", "y_init"],
-        max_episode_steps=200,
-    ),
-    "shmvec/Acrobot-v1": CompiledEnv(
-        _acrobot_reset,
-        _acrobot_step,
-        _acrobot_observe,
-        observation_space=_within(1, 1, 1, 1, 4 * math.pi, 9 * math.pi),
-        action_space=spaces.Discrete(3),
-        state={"theta1": 0.0, "theta2": 0.0, "theta1_dot": 0.0, "theta2_dot": 0.0},
-        params={"low": -0.1, "high": 0.1},
-        reset_options=["low", "high"],
-        max_episode_steps=500,
-    ),
+#: The arguments of `CompiledEnv` for each built-in env, by id.
+BUILT_IN: dict[str, dict[str, Any]] = {
+    "shmvec/CartPole-v1": {
+        "reset": _cartpole_reset,
+        "step": _cartpole_step,
+        "observation_space": _within(2 * _TRACK, math.inf, 2 * _TILT, math.inf),
+        "action_space": spaces.Discrete(2),
+        "state": {"x": 0.0, "x_dot": 0.0, "theta": 0.0, "theta_dot": 0.0},
+        "params": {"sutton_barto_reward": False, "low": -0.05, "high": 0.05},
+        "reset_options": ["low", "high"],
+        "max_episode_steps": 500,
+    },
+    "shmvec/Pendulum-v1": {
+        "reset": _pendulum_reset,
+        "step": _pendulum_step,
+        "observe": _pendulum_observe,
+        "observation_space": _within(1, 1, 8),
+        "action_space": _within(2),
+        "state": {"theta": 0.0, "theta_dot": 0.0},
+        "params": {"g": 10.0, "x_init": math.pi, "y_init": 1.0},
+        "reset_options": ["x_init", "y_init"],
+        "max_episode_steps": 200,
+    },
+    "shmvec/Acrobot-v1": {
+        "reset": _acrobot_reset,
+        "step": _acrobot_step,
+        "observe": _acrobot_observe,
+        "observation_space": _within(1, 1, 1, 1, 4 * math.pi, 9 * math.pi),
+        "action_space": spaces.Discrete(3),
+        "state": {"theta1": 0.0, "theta2": 0.0, "theta1_dot": 0.0, "theta2_dot": 0.0},
+        "params": {"low": -0.1, "high": 0.1},
+        "reset_options": ["low", "high"],
+        "max_episode_steps": 500,
+    },
     "shmvec/MountainCar-v0": _car(_car_step, spaces.Discrete(3), 200),
     "shmvec/MountainCarContinuous-v0": _car(_continuous_car_step, _within(1), 999),
 }
-
-
-def find(env_id: str) -> CompiledEnv:
-    if env_id not in BUILT_IN:
-        raise gymnasium.error.NameNotFound(
-            f"there is no built-in env {env_id!r}; choose from {', '.join(BUILT_IN)}"
-        )
-    return BUILT_IN[env_id]

@@ -81,9 +81,7 @@ class CompiledEnv:
     @staticmethod
     def builtin(env_id: str, **settings: Any) -> "CompiledEnv":
         """The factory of a built-in env such as "shmvec/CartPole-v1", with `settings` as in `configured`."""
-        from shmvec.compiled.classic import find
-
-        return find(env_id).configured(**settings)
+        return _built_in(env_id).configured(**settings)
 
     def configured(self, **settings: Any) -> Self:
         """A copy with other values for params or `max_episode_steps`. It needs no compiling of its own."""
@@ -171,6 +169,18 @@ class CompiledEnv:
                 envs.observe(envs.all, obs)
                 times.append(time.perf_counter() - start)
         return min(times, default=0.0) / count
+
+
+@functools.cache
+def _built_in(env_id: str) -> CompiledEnv:
+    """One instance for each id, so that its loops are loaded once."""
+    from shmvec.compiled.classic import BUILT_IN
+
+    if env_id not in BUILT_IN:
+        raise gymnasium.error.NameNotFound(
+            f"there is no built-in env {env_id!r}; choose from {', '.join(BUILT_IN)}"
+        )
+    return CompiledEnv(**BUILT_IN[env_id])
 
 
 def _checked_space(name: str, space: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import shmvec
+from shmvec._version import __version__
 from shmvec.buffers.ring import Ring
 from shmvec.buffers.schema import Schema, dissect
 from shmvec.buffers.step_buffers import StepBuffers
@@ -43,7 +43,7 @@ class Version(NamedTuple):
 
     @classmethod
     def own(cls) -> "Version":
-        return cls(PROTOCOL, shmvec.__version__, layout_digest())
+        return cls(PROTOCOL, __version__, layout_digest())
 
 
 class Greeting(NamedTuple):

@@ -50,9 +50,9 @@ def make_vec(
 def _find_spec(env_id: str) -> registration.EnvSpec:
     if not env_id.startswith("shmvec/") or env_id in gymnasium.registry:
         return registration._find_spec(env_id)
-    from shmvec.compiled.classic import find  # Only now, since it loads numba.
+    from shmvec.compiled.env import CompiledEnv  # Only now, since it loads numba.
 
-    env = find(env_id)
+    env = CompiledEnv.builtin(env_id)
     threshold = gymnasium.spec(env_id.removeprefix("shmvec/")).reward_threshold
     return registration.EnvSpec(env_id, env, threshold, max_episode_steps=env.max_episode_steps)
 

@@ -132,7 +132,7 @@ def test_a_row_does_not_depend_on_its_place_in_a_vector(name):
     ("name", "role"), [(name, "step") for name in BUILT_IN] + [("shmvec/Acrobot-v1", "observe")]
 )
 def test_the_inner_loop_is_vectorised(name, role):
-    cached = getattr(BUILT_IN[name]._loops, role)
+    cached = getattr(shmvec.CompiledEnv.builtin(name)._loops, role)
     (signature,) = cached.signatures
     fresh = numba.njit(signature)(cached.py_func)  # Code from the disk cache cannot be inspected.
     assert re.search(r"fmul <\d+ x double>", fresh.inspect_llvm(signature))

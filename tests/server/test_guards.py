@@ -162,7 +162,7 @@ def test_a_mismatch_says_which_side_to_upgrade(walk, monkeypatch, change, advice
 
 
 def test_a_later_release_can_attach_and_is_told_of_calls_that_the_server_lacks(walk, monkeypatch):
-    monkeypatch.setattr(shmvec, "__version__", "9.0")
+    monkeypatch.setattr(handshake, "__version__", "9.0")
     monkeypatch.setitem(calls._NAMES, "shmvec.envs.access:get", "peek")
     monkeypatch.setitem(calls._HOMES, "peek", "shmvec.envs.access:get")
     with shmvec.connect("walk", shmvec.Pool) as pool:

@@ -1,7 +1,7 @@
 """The sampling loop of a worker: one unbroken run of its envs, from a seeded reset on."""
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,11 +15,16 @@ from shmvec.collect.workers.envs import Outcome, View, WorkerEnvs
 from shmvec.collect.workers.metrics import EpisodeRecord, Metrics
 from shmvec.collect.workers.settings import Settings
 
-if TYPE_CHECKING:
-    from shmvec.collect.workers.worker import Worker
-
 #: What an agent did in a step: where among the stepping envs, on which observations, and the policy's answer.
 Move = tuple[Array, Any, Any, dict[str, Array]]
+
+
+class SamplingWorker(Protocol):
+    """What a run reads of the `Worker` that it samples for. Callbacks get the same object."""
+
+    worker_index: int
+    policies: dict[Hashable, Any]
+    weights_versions: dict[Hashable, int]
 
 
 class Run:
@@ -43,7 +48,7 @@ class Run:
         self._lengths = np.zeros(envs.count, np.int64)
         self._face(np.arange(envs.count), envs.reset(seeds))
 
-    def sample(self, worker: "Worker", beat: Callable[[], None]) -> tuple[list[Fragment], int]:
+    def sample(self, worker: SamplingWorker, beat: Callable[[], None]) -> tuple[list[Fragment], int]:
         """The fragments, by env and then by agent, and how many env steps they took."""
         rows, rounds, steps = np.arange(self._envs.count), 0, 0
         whole = self._settings.batch_mode == "complete_episodes"
@@ -62,7 +67,7 @@ class Run:
         ]
         return sorted(found, key=lambda fragment: fragment.vector_index), steps
 
-    def _step(self, worker: "Worker", rows: Array) -> list[int]:
+    def _step(self, worker: SamplingWorker, rows: Array) -> list[int]:
         """Step these envs. Returns the positions of those whose episode ended."""
         if len(self._episodes) < self._envs.count:
             self._begin_episodes(worker, rows)
@@ -148,7 +153,7 @@ class Run:
             buffer.policy_id, self._envs.spaces[buffer.agent_id][0], obs, envs
         )
 
-    def _begin_episodes(self, worker: "Worker", rows: Array) -> None:
+    def _begin_episodes(self, worker: SamplingWorker, rows: Array) -> None:
         for row in rows[self._lengths[rows] == 0].tolist():
             episode = self._episodes[row] = EpisodeRecord(
                 self._episode_ids.item(row), worker.worker_index, row
@@ -162,7 +167,7 @@ class Run:
         episode.agent_rewards = {buffer.agent_id: buffer.returns.item(row) for buffer in self._buffers}
         return episode
 
-    def _end_episode(self, worker: "Worker", row: int, info: dict[Any, Any]) -> None:
+    def _end_episode(self, worker: SamplingWorker, row: int, info: dict[Any, Any]) -> None:
         episode = self._update(row, info)
         if on_end := self._callbacks.get("on_episode_end"):
             on_end(worker, episode)
