@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class ShmvecError(RuntimeError):
-    """The base of shmvec's own errors."""
+    """The base of shmvec's own errors. An exception that an env raises keeps its own type."""
 
 
 class UsageError(ShmvecError, ValueError):
@@ -19,7 +19,13 @@ class MismatchError(ValueError, TypeError):
 
 
 class WorkerDiedError(ShmvecError):
-    """A worker process ended. `env_ids` are the envs it held; a negative `exitcode` is a signal."""
+    """A worker process ended, and no restart was left.
+
+    Args:
+        message: The text of the error.
+        env_ids: The envs that the worker held. The attribute is a list.
+        exitcode: The worker's exit code, which is negative for a signal; None if it is not known.
+    """
 
     def __init__(self, message: str, env_ids: Iterable[int] = (), exitcode: int | None = None) -> None:
         super().__init__(message)
@@ -28,7 +34,12 @@ class WorkerDiedError(ShmvecError):
 
 
 class EnvTimeoutError(ShmvecError, multiprocessing.TimeoutError):
-    """The envs in `env_ids` did not answer in time."""
+    """Envs did not answer within `step_timeout`, `start_timeout` or the `timeout` of a call.
+
+    Args:
+        message: The text of the error.
+        env_ids: The envs that did not answer. The attribute is a list.
+    """
 
     def __init__(self, message: str, env_ids: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -36,7 +47,12 @@ class EnvTimeoutError(ShmvecError, multiprocessing.TimeoutError):
 
 
 class DatasetError(ShmvecError):
-    """A dataset is missing, damaged, in use or of another kind. `path` is the file or folder at fault."""
+    """A dataset is missing, damaged, open in another writer, or of another kind.
+
+    Args:
+        message: The text of the error.
+        path: The file or folder at fault. It is kept as an attribute.
+    """
 
     def __init__(self, message: str, path: object = None) -> None:
         super().__init__(message)

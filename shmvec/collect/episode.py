@@ -8,19 +8,28 @@ from shmvec.buffers.tree import Array
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """An episode of T steps; `len(episode)` is T. The arrays belong to the caller.
+    """An episode of T steps; `len(episode)` is T. The arrays are the caller's to keep and to change.
 
-    `obs` and `actions` are nested as their spaces are, with an array for each leaf. A leaf of no fixed
-    size, such as a text, is a tuple instead.
+    `obs` and `actions` are nested as their spaces are, with an array for each leaf. A leaf of no fixed size,
+    such as a text, is a tuple instead.
+
+    Attributes:
+        obs: [T + 1, ...] in the space's dtype: the reset's observation, then that of each step.
+        actions: [T, ...]: what the env got, exploration included. `actions[t]` was chosen for `obs[t]`.
+        rewards: float64 [T].
+        terminated: Whether the last step reached a terminal state.
+        truncated: Whether the episode was cut short, by the env or by `max_steps`.
+        epsilon: The rate of random actions that this episode drew.
+        seed: What the env was reset with, if that is known.
     """
 
-    obs: Any  #: [T + 1, ...]: the reset's observation, then that of each step.
-    actions: Any  #: [T, ...]: what the env was given. `actions[t]` answers `obs[t]`.
-    rewards: Array  #: float64 [T]
-    terminated: bool  #: Whether the last step reached a terminal state.
-    truncated: bool  #: Whether the episode was cut short, by the env or by a step cap.
-    epsilon: float = 0.0  #: The rate of random actions that this episode drew.
-    seed: int | None = None  #: What the env was reset with, if that is known.
+    obs: Any
+    actions: Any
+    rewards: Array
+    terminated: bool
+    truncated: bool
+    epsilon: float = 0.0
+    seed: int | None = None
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -22,11 +22,26 @@ Infos = list[dict[Any, Any]]
 
 
 class ParameterEvaluator(TrialRunner):
-    """Scores each vector on a freshly reset env, in whichever worker is idle. See docs/episodes.md.
+    """Scores parameter vectors, each on a freshly reset env in whichever worker is idle.
 
-    A vector is the action of one step; or, with `policy`, that policy's weights for a whole episode.
-    Evaluation k, counted across calls, depends only on its vector, on `seed` and on k. With
-    `common_random_numbers`, all evaluations of a call get the randomness of its first.
+    Evaluation k, counted across calls, depends only on its vector, the seed and k. A call that fails counts
+    no evaluations.
+
+    Args:
+        env_fn: Builds one env.
+        seed: An integer from 0. None draws one, which the attribute then holds.
+        policy: With None, a vector is the action of a single step. Otherwise it is this policy's weights for
+            a whole episode: the first argument of a function `policy(params, obs)`, what `set_weights` takes,
+            a torch module's parameters, or the float arrays of any other callable. Only copies are written
+            to.
+        common_random_numbers: Give all evaluations of one call the same seeds.
+        max_steps: Truncates an episode after this many steps. It needs a `policy`.
+        num_envs: The most vectors in a wave of `sample_contextual`; by default one for each worker.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        observation_space, action_space: Those of one env.
     """
 
     def __init__(
@@ -49,14 +64,23 @@ class ParameterEvaluator(TrialRunner):
 
     @property
     def num_params(self) -> int | None:
-        """The numbers in one vector; None for a function `policy(params, obs)`, which takes any."""
+        """The length d of a vector; None for a function `policy(params, obs)`, which takes any length."""
         shape = self._vector_shape()
         return None if shape is None else int(np.prod(shape))
 
     @exclusive
     def __call__(self, params: ArrayLike) -> tuple[Any, Array, Array, Infos]:
-        """Score `params`, [n, d] or one vector [d]. Returns `obs, rewards, dones, infos`, the caller's own:
-        the last observations [n, ...], float64 [n], bool [n] and a list of n dicts."""
+        """Score vectors. The results are in their order, and are the caller's to keep and to change.
+
+        Args:
+            params: Real numbers [n, d], or one vector [d], which counts as n = 1. n may be 0.
+
+        Returns:
+            obs: [n, ...]: the last observation of each evaluation, never that of a reset.
+            rewards: float64 [n]: the step's reward, or with a policy the episode's return.
+            dones: bool [n]: terminated or truncated; always true with a policy.
+            infos: A list of n dicts, each of the last step. With a policy they have "episode_length" too.
+        """
         vectors = self._as_vectors(params, "params")
         shared = SharedBuffers.write([vectors.reshape(-1)], "the parameter vectors")
         plan = self._plan()
@@ -69,10 +93,16 @@ class ParameterEvaluator(TrialRunner):
 
     @exclusive
     def sample_contextual(self, dist: Any, n: int) -> tuple[Array, Any, Array, Array, Infos]:
-        """Score `n` vectors that depend on the reset observations, in waves of up to `num_envs`.
+        """Score vectors that depend on the reset observations, in waves of up to `num_envs`.
 
-        `dist.sample(contexts)` is called once for each wave, and returns `(params, contexts)`. Returns
-        those of all waves, [n, ...], then `rewards, dones, infos` as a plain call does.
+        Args:
+            dist: `dist.sample(contexts)` is called in this process, once for each wave, with the observations
+                [k, ...] of its resets. It returns `(params, contexts)`, with k rows each.
+            n: How many vectors to score; at least 1.
+
+        Returns:
+            `params` [n, d] and `contexts` [n, ...] as `dist` returned them, then `rewards, dones, infos` as
+                from a plain call.
         """
         n = check_integer("n", n, 1, MOST_TRIALS)
         if not callable(getattr(dist, "sample", None)):

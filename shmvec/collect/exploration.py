@@ -17,8 +17,17 @@ Explorer = Callable[[Any], Any]
 
 @dataclass(frozen=True, eq=False)
 class OUNoise:
-    """Ornstein-Uhlenbeck noise. It starts each episode at `mu`, and before each action takes the step
-    `x += theta * (mu - x) + sigma * normal()`. Each field is a number, or has one for each action entry."""
+    """Ornstein-Uhlenbeck noise on continuous actions, for `EpisodeSampler`.
+
+    The noise x starts each episode at `mu`, and before each action moves by `theta * (mu - x) + sigma *
+    normal()`. The env gets `action + x`, clipped to its space. Each argument is a finite number, or an array
+    of the action's shape.
+
+    Args:
+        mu: The value that the noise returns to.
+        theta: How fast it returns, from 0 to 2.
+        sigma: The scale of each random move; not negative.
+    """
 
     mu: ArrayLike = 0.0
     theta: ArrayLike = 0.15

@@ -15,25 +15,42 @@ _MIXED = {"policy_id": None, "agent_id": None, "worker_index": -1, "vector_index
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fragment:
-    """T steps of one agent, from one or more episodes; `len(fragment)` is T. The arrays are the caller's.
+    """T steps of one agent, from one or more episodes. The arrays are the caller's to keep and to change.
 
-    `obs` and `actions` are nested as their spaces are. A leaf of no fixed size is an object array.
+    `len(fragment)` is T, and `fragment[a:b]` copies one or more consecutive rows. `obs` and `actions` are
+    nested as their spaces are. A leaf of no fixed size is an object array.
+
+    Attributes:
+        obs: [T, ...]: what the policy saw.
+        actions: [T, ...]: what it returned, before any rescaling or clipping.
+        rewards: float64 [T].
+        terminated, truncated: bool [T].
+        last_rows: int64 [K], ascending: the rows that end an episode or a joined fragment, and always T - 1.
+        last_obs: [K, ...]: the observations that those rows led to, for bootstrapping.
+        extras: By name, [T, ...]: what else the policy returned.
+        infos: A list with the info of each step.
+        episode_ids: int64 [T].
+        t: int64 [T]: how many steps the agent had taken in its episode.
+        versions: int64 [T]: the version of the weights that acted; -1 if that is not known.
+        policy_id: The policy that acted.
+        agent_id: The agent; None for a single-agent env.
+        worker_index, vector_index: The worker, and the env among that worker's; -1 if not known.
     """
 
-    obs: Any  #: [T, ...]: what the policy saw.
-    actions: Any  #: [T, ...]: what it answered, before any rescaling or clipping.
-    rewards: Array  #: float64 [T]
-    terminated: Array  #: bool [T]
-    truncated: Array  #: bool [T]
-    last_rows: Array  #: int64 [K], ascending: the rows that the next row does not follow from, and T-1.
-    last_obs: Any  #: [K, ...]: the observations that those rows led to.
-    extras: dict[str, Array]  #: [T, ...] each: what else the policy returned.
-    infos: list[dict[Any, Any]]  #: That of each step.
-    episode_ids: Array  #: int64 [T]
-    t: Array  #: int64 [T]: how many steps the agent had taken in its episode.
-    versions: Array  #: int64 [T]: the version of the weights that acted; -1 if that is not known.
+    obs: Any
+    actions: Any
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    last_rows: Array
+    last_obs: Any
+    extras: dict[str, Array]
+    infos: list[dict[Any, Any]]
+    episode_ids: Array
+    t: Array
+    versions: Array
     policy_id: Hashable = "default"
-    agent_id: Hashable = None  #: None for a single-agent env.
+    agent_id: Hashable = None
     worker_index: int = -1
     vector_index: int = -1
 
@@ -72,13 +89,19 @@ class Fragment:
         )
 
     def split(self) -> Iterator["Fragment"]:
-        """Its unbroken runs of steps, in order. Each lies within one episode."""
+        """Yield a copy of each run of consecutive steps, in order. Each lies within one episode."""
         stops = (self.last_rows + 1).tolist()
         return (self[start:stop] for start, stop in zip([0, *stops], stops, strict=False))
 
     @staticmethod
     def concat(fragments: Iterable["Fragment"]) -> "Fragment":
-        """The rows of all, in order. An id in which they differ becomes None, and such an index -1."""
+        """A new fragment with the rows of several, in order.
+
+        If they differ in `policy_id` or `agent_id` that becomes None, and an index in which they differ -1.
+
+        Args:
+            fragments: At least one, all with the same extras. Anything else is a `ValueError`.
+        """
         parts = list(fragments)
         if not parts:
             raise ValueError("there are no fragments to concatenate")

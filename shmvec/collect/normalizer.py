@@ -28,11 +28,18 @@ class Statistics(NamedTuple):
 
 
 class Normalizer:
-    """Statistics that a `RolloutCollector` gathers and applies. They do not depend on the env count.
+    """Running statistics that a `RolloutCollector` gathers and applies. They suit any number of envs.
 
-    Each floating-point leaf of an observation becomes `(x - mean) / std` in float32. Rewards are divided
-    by the standard deviation of the return, discounted by `gamma`. Both are then held within ±`clip`.
-    While `frozen`, the statistics are applied and not changed.
+    They change only when a rollout is complete. A NaN or an infinity from an env is a `ValueError` that names
+    the env, and leaves them as they were.
+
+    Args:
+        observations: Turn each floating-point leaf into `(x - mean) / sqrt(var + 1e-8)`, in float32. Integer
+            leaves, such as images, stay as they are.
+        rewards: Divide rewards by the standard deviation of the discounted return.
+        gamma: The discount of that return, from 0 to 1.
+        clip: Both results are held within ±`clip`. None sets no limit.
+        frozen: Apply the statistics without changing them. The attribute may be set between rollouts.
     """
 
     def __init__(
@@ -52,7 +59,17 @@ class Normalizer:
         self._statistics = Statistics({}, RunningStats.empty())
 
     def normalize(self, obs: Any) -> Any:
-        """One observation or a batch, as a policy would see it now. It changes no statistics."""
+        """Observations as a policy would see them now. It changes neither them nor the statistics.
+
+        Args:
+            obs: One observation or a batch, nested as the space is.
+
+        Returns:
+            The same nest, with a new float32 array for each normalised leaf. Other leaves are not copied.
+
+        Raises:
+            UsageError: It normalises observations, and has seen none yet.
+        """
         if self.observations and not self._statistics.obs:
             raise UsageError("this normaliser has seen no observation; collect a rollout, or load one")
         for path, stats in self._statistics.obs.items():
@@ -72,6 +89,11 @@ class Normalizer:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        """A new normaliser with saved settings and statistics.
+
+        Args:
+            state: What `state_dict` returned. One that is damaged, or of a newer version, is a `ValueError`.
+        """
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
             raise ValueError(f'it is not a saved normaliser: its "format" is not "{FORMAT}"')
         if (version := state.get("version")) != VERSION:
@@ -87,7 +109,12 @@ class Normalizer:
         return normalizer
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON. Whatever stops the process, `path` holds either the old file or the new one."""
+        """Write the settings and statistics as JSON.
+
+        Args:
+            path: The file, in a folder that exists. It is replaced atomically, so a crash leaves the old or
+                the new.
+        """
         text, target = json.dumps(self.state_dict(), allow_nan=False), Path(path).resolve()
         # Unlike a temporary file, one in a temporary folder gets the permissions that the umask allows.
         with tempfile.TemporaryDirectory(prefix=".shmvec-", dir=target.parent) as folder:
@@ -99,7 +126,12 @@ class Normalizer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, frozen: bool | None = None) -> Self:
-        """Read what `save` wrote. By default it is frozen if it was then."""
+        """A new normaliser from a file that `save` wrote.
+
+        Args:
+            path: The file. One that is damaged, or of a newer version, is a `ValueError`.
+            frozen: Whether the result is frozen. None keeps the saved setting.
+        """
         try:
             normalizer = cls.from_state_dict(json.loads(Path(path).read_bytes()))
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

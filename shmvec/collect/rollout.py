@@ -23,8 +23,23 @@ if TYPE_CHECKING:
 class RolloutCollector(EnvOwner):
     """Runs a policy in this process on envs in workers, `horizon` steps at a time.
 
-    Episodes run on from one rollout to the next. `observation_space` and `action_space` are those of
-    one env, before any normalisation.
+    The constructor resets the envs. Episodes run on from one rollout to the next.
+
+    Args:
+        env_fns: A function for each of the N envs, which builds it in a worker.
+        horizon: T, the steps that each env takes in a rollout.
+        seed: An integer gives env i `seed + i`, and a list has an entry for each env. None seeds nothing.
+        groups: From 1 to N. With several, the policy acts for one group while the others step. Env i is in
+            group `i % groups`.
+        context: The default for `collect`: whether the policy also gets a `PolicyContext`.
+        normalizer: A `Normalizer` to update and apply, or None. The attribute may be replaced between
+            rollouts.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        num_envs: N.
+        observation_space, action_space: Those of one env, before normalisation.
     """
 
     def __init__(
@@ -38,8 +53,6 @@ class RolloutCollector(EnvOwner):
         normalizer: "Normalizer | None" = None,
         **options: Unpack[PoolOptions],
     ) -> None:
-        """With several `groups`, the policy acts for one while the others step. Env i is in group
-        `i % groups`. `seed` is as for `reset`, and `context` is the default for `collect`."""
         self.horizon = check_integer("horizon", horizon, 1, MOST_SLOTS - 1)
         self.groups = check_integer("groups", groups, 1)
         self.normalizer, self._context = normalizer, context
@@ -61,11 +74,17 @@ class RolloutCollector(EnvOwner):
 
     @exclusive
     def collect(self, policy: Callable[..., Any], *, context: bool | None = None) -> Rollout:
-        """Take `horizon` steps in every env.
+        """Take `horizon` steps in every env, and return them as a `Rollout`.
 
-        `policy(obs)`, or with `context` `policy(obs, ctx)`, returns actions or `(actions, {name: array})`,
-        as arrays or tensors with a row for each env of the group. If the policy raises or an interrupt
-        comes, no step is lost: the next call goes on with the same rollout.
+        If the policy raises or an interrupt comes, no step is lost: the next call goes on with the same
+        rollout. Call `reset` first if the weights have changed since.
+
+        Args:
+            policy: `policy(obs)` gets a copy of the observations [n, ...] of one group. It returns actions,
+                or `(actions, {name: array})`, as arrays, lists or tensors with n rows. The extras must keep
+                their names and shapes throughout a rollout. It must not call `collect`, `reset` or `close`.
+            context: Whether the call is `policy(obs, ctx)`, with a `PolicyContext`. None takes the
+                constructor's.
         """
         if not callable(policy):
             raise TypeError(f"policy must be a function from observations to actions, not {policy!r}")
@@ -84,7 +103,9 @@ class RolloutCollector(EnvOwner):
     def reset(self, seed: Any = None, options: Any = None) -> None:
         """Begin a new episode in every env, and drop any unfinished rollout.
 
-        An integer `seed` gives env i `seed + i`. `seed` and `options` may also be lists.
+        Args:
+            seed: An integer gives env i `seed + i`, and a list has an entry for each env. None seeds nothing.
+            options: One dict for each env's `reset`, or a list with an entry for each env.
         """
         stepper = self._stepper
         stepper.group.settle()
@@ -96,7 +117,7 @@ class RolloutCollector(EnvOwner):
         self._state = Start.after_reset(stepper, stepper.reader.read(SCRATCH, ALL)[0])
 
     def close(self) -> None:
-        """Close the envs as `Pool.close` does. Rollouts already returned stay valid."""
+        """Close the envs, each within `close_timeout`, and end the workers. Rollouts stay valid."""
         try:
             super().close()
         finally:

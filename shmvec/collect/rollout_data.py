@@ -17,9 +17,25 @@ from shmvec.policy.answers import split_answer
 class Rollout:
     """T steps of N envs. Every array is contiguous, and the caller's to keep and to change.
 
-    Row t says: the policy saw `obs[t]` and chose `actions[t]`, which gave `rewards[t]` and the flags.
-    If that ended an episode, `obs[t + 1]` begins the next. Observations and actions are nested as their
-    spaces are, and a leaf of no fixed size is an array of objects.
+    Row t says: the policy saw `obs[t]` and chose `actions[t]`, which gave `rewards[t]` and the flags. If that
+    ended an episode, `obs[t + 1]` begins the next. Observations and actions are nested as their spaces are,
+    and a leaf of no fixed size is an array of objects. A slice of `obs` keeps the whole rollout's shared
+    memory in use, so copy what you keep for long.
+
+    Attributes:
+        obs: [T, N, ...] in the space's dtype, or float32 where it is normalised.
+        actions: [T, N, ...] in the policy's dtype.
+        rewards, raw_rewards: float64 [T, N], with and without normalisation.
+        terminated, truncated: bool [T, N].
+        restarted: bool [T, N]: the env was rebuilt, so the action had no effect. Such a row is truncated.
+        extras: By name, [T, N, ...] for each array that the policy returned beside its actions.
+        next_obs: [N, ...]: what follows the last step, and begins the next rollout.
+        final_obs: [K, ...]: the last observation of each episode that was truncated and not terminated.
+        final_index: int64 (t [K], env [K]) of those steps. It indexes any [T, N] array.
+        episode_returns: float64 [E]: the raw, undiscounted return of each episode that ended in this rollout,
+            other than by a restart.
+        episode_lengths: int64 [E]. Steps in earlier rollouts count too.
+        episode_index: int64 (t [E], env [E]) of their last steps.
     """
 
     obs: Any  #: [T, N, ...]: the memory that the workers wrote, or float32 where it is normalised.
@@ -39,7 +55,13 @@ class Rollout:
 
 
 class PolicyContext(NamedTuple):
-    """What a policy knows of the n envs that it is acting for. All of it is the policy's own."""
+    """The second argument of a policy that acts for n envs. It may keep or change all of it.
+
+    Attributes:
+        env_ids: int64 [n]: the env of each row.
+        is_first: bool [n]: the observation begins an episode, so recurrent state should be cleared.
+        infos: Those that came with the observations, in Gymnasium's layout. Where `is_first`, the reset's.
+    """
 
     env_ids: Array  #: int64 [n]
     is_first: Array  #: bool [n]: whether the observation begins an episode.

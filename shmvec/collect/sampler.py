@@ -22,11 +22,25 @@ from shmvec.workers.session import Session
 
 
 class EpisodeSampler(TrialRunner):
-    """Plays whole episodes on workers that last between calls. See docs/episodes.md.
+    """Plays whole episodes with a policy that runs in the workers, which last between calls.
 
-    `policy(obs)` returns the action for one observation. Train it in place, or assign another to `policy`:
-    each episode starts from a copy of it as it is at the call. Episode k, counted across calls, depends
-    only on that, on `seed` and on k.
+    Each episode starts from a copy of the policy as it is at the call, so training it in place needs no sync,
+    and what it changes during an episode is dropped. Episode k, counted across calls, depends only on the
+    policy, the seed and k. A call that fails counts no episodes.
+
+    Args:
+        env_fn: Builds one env. It is called once in each worker.
+        policy: A function, callable object or torch module, from one observation to one action. All that it
+            refers to must be picklable. Assign to the attribute to replace it.
+        seed: An integer from 0. None draws one, which the attribute then holds.
+        max_steps: Truncates an episode after this many steps; None for no limit.
+        clip_rewards: True clips each reward to [-1, 1], and a number c to [-c, c].
+        noise: An `OUNoise` to add to the actions, whose space must be a Box of floats.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        observation_space, action_space: Those of one env.
     """
 
     def __init__(
@@ -56,8 +70,13 @@ class EpisodeSampler(TrialRunner):
 
     @exclusive
     def sample(self, n: int, epsilon: float | None = None) -> list[Episode]:
-        """The next `n` episodes, in order. With `epsilon`, each draws its own rate of random discrete
-        actions, uniformly from `epsilon / 3` to `3 * epsilon`."""
+        """Play the next episodes, and return them in order.
+
+        Args:
+            n: How many, from 0 to 10,000,000.
+            epsilon: From 0 to 1, for discrete actions only. Each episode draws a rate uniformly from `epsilon
+                / 3` to `3 * epsilon`, at which a random action replaces the policy's. None is 0.
+        """
         n = check_integer("n", n, 0, MOST_TRIALS)
         rate = check_epsilon(epsilon, self._trees.actions)
         snapshot = self._share(self.policy)
@@ -72,8 +91,16 @@ class EpisodeSampler(TrialRunner):
     def play_n_episodes(
         self, n: int, exploration_epsilon: float | None = None
     ) -> tuple[list[list[Any]], list[list[Any]], list[list[float]]]:
-        """`sample` as `states, actions, rewards`. Each has a list of T entries for each episode, and
-        `states` holds the observation before each action."""
+        """As `sample`, but with the episodes as lists.
+
+        Args:
+            n: How many episodes.
+            exploration_epsilon: The `epsilon` of `sample`.
+
+        Returns:
+            `states, actions, rewards`. Each has a list of T entries for each episode. `states` holds the
+                observation before each action, so the last observation is left out.
+        """
         episodes = self.sample(n, exploration_epsilon)
         return (
             [_steps(self._trees.obs, episode.obs, len(episode)) for episode in episodes],

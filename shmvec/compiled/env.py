@@ -40,15 +40,26 @@ class Loops(NamedTuple):
 
 
 class CompiledEnv:
-    """An env factory. A pool of equal ones steps them all in compiled loops: see docs/compiled.md.
+    """An env factory made of numba functions. Given `[env] * n`, a pool steps all n in compiled loops.
 
-        def reset(state, params, rng): ...
-        def step(state, params, action, rng): return reward, terminated
-        def observe(state, params, obs): ...
+    Each env has its own record of `state` and of `params`, whose fields are attributes, and its own `rng`,
+    with `random`, `uniform`, `integers` and `normal`. Helpers need `@numba.njit`. The functions are compiled
+    on first use and cached on disk; one that does not compile is a `ShmvecError`.
 
-    `state` and `params` map field names to first values, which fix each field's dtype and shape. Every
-    env has its own record of each. `reset_options` names the params that one reset's options may
-    override. Without `observe`, the observation is the state's fields in order.
+    Args:
+        reset: `reset(state, params, rng)` sets `state` for a new episode. Fields that it leaves keep their
+            values.
+        step: `step(state, params, action, rng)` changes `state`, and returns `(reward, terminated)`. The
+            action is a number for a Discrete space, else an int64 or float64 array of the space's shape,
+            unclipped.
+        observe: `observe(state, params, obs)` writes every element of `obs`, and changes nothing else.
+            Without it the observation is the state's fields in order, which must share a dtype.
+        observation_space, action_space: Of one env: a Box, Discrete, MultiDiscrete or MultiBinary.
+        state: Field names and first values: bools, ints, floats or arrays. The value fixes the dtype and
+            shape, so write 0.0 for a float.
+        params: The same, for what `configured`, `set_attr` and reset options may change.
+        reset_options: The names of the params that a reset's options may override, for that reset only.
+        max_episode_steps: Truncates an episode after this many steps; None for no limit.
     """
 
     def __init__(
@@ -80,11 +91,21 @@ class CompiledEnv:
 
     @staticmethod
     def builtin(env_id: str, **settings: Any) -> "CompiledEnv":
-        """The factory of a built-in env such as "shmvec/CartPole-v1", with `settings` as in `configured`."""
+        """The factory of a built-in env.
+
+        Args:
+            env_id: "shmvec/" and then "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0" or
+                "MountainCarContinuous-v0". Any other raises Gymnasium's `NameNotFound`.
+            **settings: As for `configured`.
+        """
         return _built_in(env_id).configured(**settings)
 
     def configured(self, **settings: Any) -> Self:
-        """A copy with other values for params or `max_episode_steps`. It needs no compiling of its own."""
+        """A copy with other settings, which shares the compiled code. With none it is this factory itself.
+
+        Args:
+            **settings: Values for params, or `max_episode_steps`. An unknown name is a `TypeError`.
+        """
         if settings.pop("render_mode", None) is not None:
             raise ValueError("compiled envs draw nothing; render Gymnasium's own env instead")
         if not settings:
@@ -99,7 +120,11 @@ class CompiledEnv:
         return other
 
     def __call__(self, **settings: Any) -> gymnasium.Env[Any, Any]:
-        """One env by itself, which is stepped from Python and can be wrapped."""
+        """Build one `gymnasium.Env`, which is stepped from Python and can be wrapped, copied and pickled.
+
+        Args:
+            **settings: As for `configured`.
+        """
         env = SingleEnv(EnvRows(self.configured(**settings), 1), 0)
         env.observation_space, env.action_space = copy.deepcopy((self.observation_space, self.action_space))
         return env
@@ -108,7 +133,7 @@ class CompiledEnv:
         return CompiledBlock(EnvRows(self, len(envs)))
 
     def default_workers(self, num_envs: int, cores: int) -> int:
-        """Decided by timing a few steps. Results never depend on the answer."""
+        """How many workers make stepping faster, by timing a few steps. Results never depend on it."""
         seconds = num_envs * self._seconds_per_step(min(num_envs, _PROBE_ENVS))
         workers = min(cores, int(seconds / _WORKER_SECONDS))
         return workers if workers > 1 else 0

@@ -21,14 +21,24 @@ def gae(
     gamma: float,
     lam: float,
 ) -> tuple[Array, Array]:
-    """Advantages, and returns (advantages plus `values`), for T steps of N envs.
+    """Generalised advantage estimation for T steps of N envs. The inputs are arrays or tensors.
 
-    The arguments are arrays or tensors, all [T, N] but `next_values` [N], the values of the
-    observations that follow the last step. Nothing crosses the end of an episode. A terminated one
-    is worth nothing afterwards. One that is truncated and not terminated is worth its entry of
-    `final_values`, which is read nowhere else.
+    Nothing crosses the end of an episode, and a terminated episode is worth nothing afterwards. The sums are
+    taken in float64. A wrong shape is a `ValueError`.
 
-    The sums are taken in float64. The results are new arrays [T, N]: float64 if `values` is, else float32.
+    Args:
+        rewards: [T, N].
+        values: [T, N]: the value of each observation that the policy saw.
+        next_values: [N]: the value of the observations that follow the last step.
+        terminated, truncated: bool [T, N].
+        final_values: [T, N]: the value of an episode's last observation. It is read only where truncated and
+            not terminated, and may be NaN elsewhere.
+        gamma: The discount, from 0 to 1.
+        lam: GAE's lambda, from 0 to 1.
+
+    Returns:
+        Advantages, and returns (advantages plus `values`). Both are new arrays [T, N]: float64 if `values`
+            is, else float32.
     """
     gamma, lam = check_discount("gamma", gamma), check_discount("lam", lam)
     rewards, values = as_array(rewards), as_array(values)

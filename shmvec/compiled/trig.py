@@ -40,7 +40,12 @@ def _polynomial(c: tuple[float, ...], x: float) -> Any:
 
 @numba.njit(forceinline=True)
 def sincos(x: float) -> tuple[float, float]:
-    """`(sin(x), cos(x))`, each within 3e-16 for |x| < 1e6. The error is about 1e-16 * |x| up to 1e15."""
+    """`(sin(x), cos(x))`, in a form that lets the loop of a compiled env vectorise, as `math.sin` does not.
+
+    Args:
+        x: One angle in radians. Below 1e6 in size, each result is within 3e-16. From there the error is about
+            `1e-16 * |x|`, and beyond 1e15 the results mean nothing.
+    """
     shifted = _fused(x, 2 / math.pi, _SHIFT)
     quarters, quadrant = shifted - _SHIFT, np.float64(shifted).view(np.int64)
     rest = _fused(quarters, -_LOW, _fused(quarters, -_HIGH, x))

@@ -24,12 +24,18 @@ def torch_policy(
     columns: slice | Sequence[int] | None = None,
     deterministic: bool = False,
 ) -> Callable[[Any], Any]:
-    """A policy that draws its action from a module's outputs, using `np.random`.
+    """A policy of one observation that draws its action from a torch module's outputs, using `np.random`.
 
-    The module gets one observation as a batch of one. Its outputs, or the chosen `columns` of them, are the
-    "probabilities" or "logits" of discrete actions; or, if "gaussian", the means and then the standard
-    deviations of a continuous one. Several tensors count as their columns side by side. A `deterministic`
-    policy takes the likeliest action. The policy holds the module itself, and so follows its training.
+    It holds the module itself, and so follows its training. The module runs under `torch.no_grad()`. Outputs
+    that are not finite, probabilities that do not sum to 1 and negative deviations are a `ValueError`.
+
+    Args:
+        module: Gets a batch of one observation, in the dtype of its first float parameter, and returns a
+            tensor. A tuple of tensors counts as their columns side by side.
+        outputs: "probabilities" or "logits" of the actions 0, 1, ..., for an int action. Or "gaussian": d
+            means and then d standard deviations, for an action [d], which is not clipped.
+        columns: A slice or a list of the outputs to use; None for all.
+        deterministic: Take the likeliest action.
     """
     if not is_torch_module(module):
         raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}")

@@ -1,4 +1,4 @@
-"""`connect`: any front, over the envs of a server."""
+"""`connect`: attaches a vector env class to the envs of a server."""
 
 import dataclasses
 import time
@@ -45,13 +45,23 @@ def connect(
     name: str, front: Callable[..., VectorEnvT], *args: Any, wait: float | None = 0, **kwargs: Any
 ) -> VectorEnvT: ...
 def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None = 0, **kwargs: Any) -> Any:
-    """Attach to the envs of `shmvec serve --name NAME`, as a Gymnasium vector env or as `front`.
-
-    `args` and `kwargs` are those that `front` takes after its `env_fns`. Of the options, `restart`,
-    `step_timeout` and `max_restarts` can be set here; the last two default to the server's. A server that is
-    absent or has another trainer is waited for for `wait` seconds; one that is loading, until it has.
+    """Attach to the envs of `shmvec serve --name NAME`. A server has one trainer at a time.
 
     Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset.
+
+    Args:
+        name: The server's name.
+        front: The class to return, or a subclass: `ShmVectorEnv`, `Pool`, `ShmVecEnv`, `PlainVecEnv`,
+            `RolloutCollector`, `Driver`, or for PettingZoo envs `MultiAgentVecEnv`.
+        *args, **kwargs: What that class takes after its `env_fns`. Of the options, only `restart`,
+            `step_timeout` and `max_restarts` can be set; the last two default to the server's. `Driver` takes
+            them in `options`.
+        wait: Seconds to wait for a server that is absent or has another trainer; None for no limit. A server
+            that is loading its envs is always waited for.
+
+    Raises:
+        UsageError: The class cannot step these envs, or an option is one that the server has fixed.
+        ShmvecError: The server is still absent or busy after `wait`.
     """
     base = base_class_name(front)
     options = (kwargs.get("options") or {}) if base == "Driver" else kwargs  # Its keywords are the policy's.

@@ -1,4 +1,4 @@
-"""What every class that owns an engine offers."""
+"""The members that every class with a `Stepper` shares."""
 
 import os
 from contextlib import AbstractContextManager
@@ -10,6 +10,8 @@ from shmvec.stepping.trace import MAX_EVENTS, tracing
 
 
 class StepperOwner:
+    """Gives a class `worker_pids`, `stats`, `trace`, `close` and the `with` statement."""
+
     _stepper: Stepper
 
     @property
@@ -18,18 +20,34 @@ class StepperOwner:
         return self._stepper.worker_pids
 
     def stats(self) -> dict[str, Any]:
-        """Counters since construction, which stay readable after `close`. See docs/api.md."""
+        """Counters since construction. They can be read from any thread, and after `close`.
+
+        Returns:
+            A new dict with "steps" (of all envs), "restarts", "control_bytes" (what did not travel by shared
+                memory) and "workers". That is a list with a dict for each worker, of its "pid", "envs" (a
+                count), "steps", "jobs", "busy_seconds" and "restarts".
+        """
         return self._stepper.group.stats()
 
     def trace(
         self, path: str | os.PathLike[str], *, max_events: int = MAX_EVENTS
     ) -> AbstractContextManager[None]:
-        """Record each worker's steps, resets and waits inside a `with` block, and write them to `path` for
-        Perfetto as it ends, even by an error. Only the newest `max_events` are kept."""
+        """A context manager that records each worker's steps, resets and waits, as a timeline for Perfetto.
+
+        The file is written when the `with` block ends, even by an exception. Starting a second trace inside
+        the first is a `UsageError`.
+
+        Args:
+            path: The JSON file to write. It is opened at the start, so a bad path fails at once.
+            max_events: How many events to keep, shared equally among the workers. The newest are kept.
+        """
         return tracing(self._stepper, path, max_events)
 
     def close(self) -> None:
-        """Close the envs, each within `close_timeout`, and end the workers. Results stay valid."""
+        """Close the envs, each within `close_timeout`, and end the workers.
+
+        It can be repeated, and arrays that were returned stay valid.
+        """
         self._stepper.close()
 
     def __enter__(self) -> Self:

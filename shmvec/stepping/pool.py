@@ -1,4 +1,4 @@
-"""Pool: the engine's own interface."""
+"""Pool: steps all envs, a subset, or those that are ready first."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Unpack
@@ -19,18 +19,43 @@ EnvIds = int | Sequence[int] | Array | None
 
 
 class EnvOwner(StepperOwner):
-    """An owner whose callers can reach into its envs."""
+    """Adds `call`, `get_attr` and `set_attr`."""
 
     def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> list[Any]:
-        """Call a method of each env, or of the outermost wrapper that has it."""
+        """Call a method of each env, or of the outermost wrapper that has it.
+
+        If it raises, the exception is raised here and the envs live on. A restarted env does not get the call
+        again.
+
+        Args:
+            name: The method's name.
+            *args, **kwargs: Its arguments, the same for each env. They must be picklable.
+            env_ids: An env's index, or several; None for all.
+
+        Returns:
+            A list with a copy of each result, in the order of `env_ids`.
+        """
         return self._apply(access.call, (name, args, kwargs), env_ids)
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> list[Any]:
-        """A copy of each env's attribute, from the outermost wrapper that has it. Nothing is called."""
+        """A list with a copy of each env's attribute, from the outermost wrapper that has it.
+
+        Args:
+            name: The attribute's name. A method is not called.
+            env_ids: An env's index, or several; None for all.
+        """
         return self._apply(access.get, (name,), env_ids)
 
     def set_attr(self, name: str, value: Any, env_ids: EnvIds = None) -> None:
-        """Give each env its own copy of `value`, on the layer that owns the name, else on the env itself."""
+        """Set an attribute on the wrapper or env that has it, or else on the innermost env.
+
+        A restarted env gets it again.
+
+        Args:
+            name: The attribute's name.
+            value: Each env gets its own copy. A list is one value, and is not spread over the envs.
+            env_ids: An env's index, or several; None for all.
+        """
         self._apply(access.set_on_owner, (name, value), env_ids, key=name)
 
     def _apply(self, function: Callable[..., Any], args: Any, env_ids: EnvIds, key: Any = None) -> list[Any]:
@@ -42,8 +67,21 @@ class EnvOwner(StepperOwner):
 class Pool(EnvOwner):
     """Envs in worker processes, stepped together, in subsets, or as each becomes ready.
 
-    `observation_space` and `action_space` are those of one env. Wherever `env_ids` is given,
-    arguments and results have one entry for each of those envs, in that order; None means all.
+    Wherever `env_ids` is given, arguments and results have one entry for each of those envs, in that order. A
+    repeated or unknown id is a `UsageError`. Everything that it returns is the caller's to keep and to
+    change. Use a pool from one thread at a time.
+
+    Args:
+        env_fns: A function for each of the N envs, which builds it in a worker. All envs need equal spaces.
+        batch_size: How many envs `recv` returns, from 1 to N; by default all.
+        autoreset_mode: When an env whose episode has ended is reset: in the "SameStep", in the "NextStep",
+            which ignores its action, or only by `reset` if "Disabled". Gymnasium's `AutoresetMode` works too.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        num_envs: N.
+        observation_space, action_space: Those of one env.
     """
 
     def __init__(
@@ -54,7 +92,6 @@ class Pool(EnvOwner):
         autoreset_mode: Autoreset = "SameStep",
         **options: Unpack[PoolOptions],
     ) -> None:
-        """`batch_size` is how many envs `recv` returns; by default all."""
         if batch_size is not None:
             check_integer(
                 "batch_size", batch_size, 1, len(env_fns) if isinstance(env_fns, Sequence) else np.inf
@@ -71,10 +108,17 @@ class Pool(EnvOwner):
     def reset(
         self, seed: Any = None, options: Any = None, env_ids: EnvIds = None, *, keep_options: bool = False
     ) -> Batch:
-        """Reset envs, dropping any result of theirs that is in flight or ready.
+        """Reset envs and wait for them. Any result of theirs that is in flight or ready is dropped.
 
-        An integer `seed` gives env i `seed + i`. `seed` and `options` may also be lists. With
-        `keep_options`, automatic resets get the options too, until such a reset replaces them.
+        Args:
+            seed: An integer gives env i `seed + i`, and a list has an entry for each env. None seeds nothing.
+            options: One dict for each env's `reset`, or a list with an entry for each env.
+            env_ids: An env's index, or several; None for all.
+            keep_options: Whether automatic resets get the options too, until another such reset replaces
+                them.
+
+        Returns:
+            A `Batch` of first observations and infos, with zero rewards and flags.
         """
         selection = self._stepper.select(env_ids)
         self._ready.discard(seed, options, selection)
@@ -85,29 +129,59 @@ class Pool(EnvOwner):
 
     @exclusive
     def step(self, actions: Any, env_ids: EnvIds = None) -> Batch:
-        """Step envs, and wait for exactly those."""
+        """Step envs and wait for exactly those. Stepping an env that is pending is a `UsageError`.
+
+        Args:
+            actions: Nested as the space is, with an array, list or tensor at each leaf that has a row for
+                each env. Each env gets its own copy, in the dtype given. A wrong count or shape is a
+                `ValueError`, and no env steps. Bounds are not checked.
+            env_ids: An env's index, or several; None for all.
+
+        Returns:
+            A `Batch` with a row for each of those envs.
+        """
         selection = self._stepper.select(env_ids)
         self._ready.require_idle(selection)
         return self._batch(self._stepper.step(actions, selection), selection)
 
     @exclusive
     def async_reset(self, seed: Any = None, options: Any = None, env_ids: EnvIds = None) -> None:
-        """Start a `reset`, whose results come from `recv`."""
+        """Start a reset, whose results come from `recv`. Earlier results of those envs are dropped.
+
+        Args:
+            seed, options, env_ids: As for `reset`.
+        """
         self._ready.reset(seed, options, env_ids)
 
     @exclusive
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
-        """Start a `step`, whose results come from `recv`."""
+        """Start a step, whose results come from `recv`. Sending to an env that is pending is a `UsageError`.
+
+        Args:
+            actions: As for `step`. They are copied before this returns.
+            env_ids: An env's index, or several; None for all. It is usually the `env_ids` of the last `recv`.
+        """
         self._ready.send(actions, env_ids)
 
     @exclusive
     def recv(self, timeout: float | None = None) -> Batch:
-        """Wait for `batch_size` envs, whichever are ready first. A timeout loses nothing."""
+        """Wait for the `batch_size` envs that are ready first. Ready envs come in the order of sending.
+
+        Args:
+            timeout: Seconds to wait; None for no limit.
+
+        Returns:
+            A `Batch` of exactly `batch_size` rows, whose `env_ids` tell which envs they are.
+
+        Raises:
+            EnvTimeoutError: The time ran out. Nothing is lost, so `recv` can be called again.
+            UsageError: Fewer than `batch_size` envs are pending.
+        """
         return self._ready.recv(check_seconds("timeout", timeout, zero=True))
 
     @exclusive
     def pending(self) -> Array:
-        """The ids of the envs that have been sent off and not yet received."""
+        """A new int64 array of the ids, ascending, of the envs that were sent and are not yet received."""
         return np.flatnonzero(self._ready.busy())
 
     def _batch(self, result: Result, selection: Selection | None) -> Batch:

@@ -26,7 +26,17 @@ Result = tuple[Any, Array, Array, Array, Any]
 
 
 class Batch(NamedTuple):
-    """What some envs returned, a row for each. All of it is the caller's to keep and to change."""
+    """The results of n envs, with a row for each. Every array is the caller's to keep and to change.
+
+    Attributes:
+        obs: Nested as the space is. Leaves are [n, ...] in the space's dtype; those of no fixed size, such as
+            texts, are tuples of n values.
+        rewards: float64 [n]; zeros after a reset.
+        terminated, truncated: bool [n]; false after a reset.
+        infos: In Gymnasium's layout: an array [n] for each key, and a bool mask under "_key". Under SameStep
+            it has "final_obs" and "final_info" for the envs whose episodes ended.
+        env_ids: int64 [n]: the env of each row.
+    """
 
     obs: Any  #: Nested as the space is. Leaves are [n, ...]; those of no fixed size are n-tuples.
     rewards: Array  #: float64 [n]; zeros after a reset.

@@ -61,7 +61,13 @@ class AgentRows:
 
 
 class AgentVectorEnv(StepperOwner, VectorEnv):
-    """What `MultiAgentVecEnv.as_vector_env` returns. Seeds and frames are one for each env."""
+    """A Gymnasium `VectorEnv` with a row for each agent of each env. Get one from
+    `MultiAgentVecEnv.as_vector_env`.
+
+    With N envs of A possible agents, agent `possible_agents[a]` of env i is row `i * A + a`. All rows of an
+    env are flagged together, when its episode ends. Until then an agent that has left gives zeros, and at the
+    end it counts as terminated. Results are the caller's to keep and to change.
+    """
 
     def __init__(self, games: Games) -> None:
         self._games, self._stepper = games, games.stepper
@@ -80,20 +86,40 @@ class AgentVectorEnv(StepperOwner, VectorEnv):
         return self._games.alive.flatten()
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
+        """Reset all envs, and return observations [N * A, ...] and infos in Gymnasium's layout.
+
+        Args:
+            seed: An integer gives env i `seed + i`. A list has an entry for each env, not for each row.
+            options: One dict for all envs. "reset_mask" is a `ValueError`.
+        """
         if options is not None and "reset_mask" in options:
             raise ValueError('options["reset_mask"] cannot be used: the agents of an env are reset together')
         result = self._games.reset(seed, options)
         return self._rows.join(result)[0], self._infos(result)
 
     def step(self, actions: Any) -> Result:
+        """Step all envs.
+
+        Args:
+            actions: [N * A, ...], nested as the space is. Those of rows that are not `alive` are ignored.
+
+        Returns:
+            Observations [N * A, ...], rewards float64 [N * A], terminated and truncated bool [N * A], and
+                infos in Gymnasium's layout.
+        """
         result = self._games.step(self._rows.split(actions))
         return *self._rows.join(result), self._infos(result)
 
     def render(self) -> tuple[Any, ...]:
+        """A tuple with what each env renders: N entries, not one for each row."""
         return tuple(self._games.apply(access.call, ("render", (), {})))
 
     def close(self, **kwargs: Any) -> None:
-        """Closes the envs, for every view of them."""
+        """Close the envs, for the `MultiAgentVecEnv` and all its views. Results stay valid.
+
+        Args:
+            **kwargs: Ignored.
+        """
         self._games.close()
         self.closed = True
 

@@ -25,7 +25,27 @@ _ABSENT = object()  # In the column of a log that only some envs gave.
 
 
 class Driver(StepperOwner):
-    """Runs a policy in envs, and tells callbacks of each transition. See docs/driver.md."""
+    """Runs a policy in envs, and passes each transition to callbacks. It takes the place of
+    `embodied.Driver`.
+
+    An embodied env has `obs_space`, `act_space` and `step(action) -> obs`, where the action key "reset"
+    begins an episode. Gymnasium envs work too, under the keys of their Dict spaces, or else "observation" and
+    "action". No seeds are passed, so seed each env in its factory.
+
+    Args:
+        make_env_fns: A function for each env, which builds it in a worker.
+        parallel: False steps the envs in the caller's process, with the same results. It overrides
+            `num_workers`.
+        options: A dict of `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+        **kwargs: Passed to the policy and to every callback.
+
+    Attributes:
+        length: The number of envs.
+        carry: The policy's state.
+        acts: The actions for the next step, a dict of arrays [length, ...].
+        callbacks: The list that `on_step` appends to.
+    """
 
     def __init__(
         self,
@@ -35,7 +55,6 @@ class Driver(StepperOwner):
         options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`options` are shmvec's. `kwargs` go to the policy and to every callback."""
         self.parallel, self.kwargs = parallel, kwargs
         attached = isinstance(make_env_fns, Supervision)
         if attached and not parallel:
@@ -64,25 +83,52 @@ class Driver(StepperOwner):
 
     @functools.cached_property
     def obs_space(self) -> dict[str, Any]:
-        """That of env 0."""
+        """The observation spaces of env 0, by key.
+
+        For a Gymnasium env they are `elements.Space` objects, or named tuples of `dtype`, `shape`, `low` and
+        `high` where elements is not installed.
+        """
         return _as_elements(self._spaces[0])
 
     @functools.cached_property
     def act_space(self) -> dict[str, Any]:
-        """That of env 0."""
+        """The action spaces of env 0, by key, in the same form as `obs_space`."""
         return _as_elements(self._spaces[1])
 
     def reset(self, init_policy: Callable[[int], Any] | None = None) -> None:
-        """Make the next step begin an episode in every env, with the carry `init_policy(length)`."""
+        """Make the next step begin an episode in every env. Callbacks that are still due are dropped.
+
+        Args:
+            init_policy: `init_policy(length)` gives the new carry. Without it the carry is None.
+        """
         self._begin_episodes()
         self.carry = None if init_policy is None else init_policy(self.length)
 
     def on_step(self, callback: Callable[..., object]) -> None:
-        """After each step, call `callback(transition, env_index, **kwargs)` for each env in order."""
+        """Add a callback, which runs after each step for each env in order.
+
+        Args:
+            callback: `callback(transition, env_index, **kwargs)`. The transition is a dict of that env's
+                observation, action (without "reset"), policy outputs and logs. It is safe to keep; its arrays
+                are views that keep their step's batch in memory.
+        """
         self.callbacks.append(callback)
 
     def __call__(self, policy: Policy, steps: float = 0, episodes: float = 0) -> None:
-        """Run until this call has seen `steps` transitions over all envs, and `episodes` ends."""
+        """Step the envs until both counts are reached. The counts start from zero at each call.
+
+        Episodes and the carry go on from the last call. If the policy raises, the next call gives it the same
+        observation again. If a callback raises, the next call first runs the remaining ones. An interrupt
+        while the envs step begins new episodes.
+
+        Args:
+            policy: `policy(carry, obs, **kwargs)` returns `carry, actions, outputs`. `obs` and `actions` are
+                dicts of arrays [length, ...], and `obs` lacks the keys under "log/". `outputs` is a dict of
+                such arrays, or of nests of them, and shares no key with `actions`. Actions are zeroed where
+                "is_last" is true.
+            steps: Transitions, summed over all envs.
+            episodes: Episodes that end.
+        """
         self._announce()
         while steps > 0 or episodes > 0:
             episodes -= self._step(policy)

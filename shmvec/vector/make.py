@@ -24,9 +24,16 @@ def make_vec(
     vector_kwargs: dict[str, Any] | None = None,
     **env_kwargs: Any,
 ) -> ShmVectorEnv:
-    """As `gymnasium.make_vec`. `vector_kwargs` go to `ShmVectorEnv`, so shmvec's options belong there.
+    """Build a `ShmVectorEnv` from a registered id, as `gymnasium.make_vec` does.
 
-    An id that starts with "shmvec/", or one registered with a `CompiledEnv`, gives compiled envs.
+    Args:
+        env_id: An id or an `EnvSpec`. An id that starts with "shmvec/", or one that was registered with a
+            `CompiledEnv`, gives compiled envs. An unknown id fails before any worker starts.
+        num_envs: How many envs; at least 1.
+        wrappers: Functions that wrap each single env, innermost first. With any, compiled envs are stepped
+            one by one from Python, and a warning says so.
+        vector_kwargs: Keywords for `ShmVectorEnv`, so `num_workers` and the other options belong here.
+        **env_kwargs: Keywords for `gymnasium.make`. `vectorization_mode` is ignored.
     """
     if not isinstance(env_id, str | registration.EnvSpec):
         raise gymnasium.error.Error(f"env_id must be a string or an EnvSpec, not {env_id!r}")

@@ -1,4 +1,4 @@
-"""The front for PettingZoo's parallel envs."""
+"""The vector env class for PettingZoo's parallel envs."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
@@ -21,10 +21,24 @@ ByAgent = dict[Any, Any]
 
 
 class MultiAgentVecEnv(EnvOwner):
-    """N PettingZoo parallel envs, with `{agent: array[N, ...]}` in and out. See docs/multi-agent.md.
+    """N PettingZoo parallel envs, with `{agent: array[N, ...]}` in and out.
 
-    Every result has every possible agent, with zeros where that agent is not in an env. An env is reset
-    once all its agents have ended. Everything returned is the caller's to keep and to change.
+    Every result has every possible agent. Where an agent has left or has yet to join, its observation is
+    zeros, which may lie outside its space, and a leaf of no fixed size is None. An env is reset once all its
+    agents have ended. Everything that it returns is the caller's to keep and to change.
+
+    Args:
+        env_fns: A function for each env, which builds a `ParallelEnv`. All need the same `possible_agents`,
+            in the same order, and the same spaces for each agent. AEC envs are refused.
+        autoreset_mode: "SameStep" resets an env in the step in which its last agent ends, and puts
+            "final_obs" and "final_info" in the infos of that step's agents. "NextStep" resets it in the step
+            after.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        num_envs: N.
+        possible_agents, metadata, render_mode: Those of env 0.
     """
 
     def __init__(
@@ -43,17 +57,35 @@ class MultiAgentVecEnv(EnvOwner):
         self._action_spaces = {a: batch_space(one, count) for a, one in games.action_spaces.items()}
 
     def observation_space(self, agent: Any) -> Space[Any]:
-        """The space of an agent's batch of N observations."""
+        """The space of an agent's batch of N observations.
+
+        Args:
+            agent: One of `possible_agents`. Any other is a `ValueError`.
+        """
         return self._observation_spaces[self._known(agent)]
 
     def action_space(self, agent: Any) -> Space[Any]:
-        """The space of an agent's batch of N actions."""
+        """The space of an agent's batch of N actions.
+
+        Args:
+            agent: One of `possible_agents`. Any other is a `ValueError`.
+        """
         return self._action_spaces[self._known(agent)]
 
     def single_observation_space(self, agent: Any) -> Space[Any]:
+        """The space of an agent's observation in one env.
+
+        Args:
+            agent: One of `possible_agents`. Any other is a `ValueError`.
+        """
         return self._games.observation_spaces[self._known(agent)]  # type: ignore[no-any-return]
 
     def single_action_space(self, agent: Any) -> Space[Any]:
+        """The space of an agent's action in one env.
+
+        Args:
+            agent: One of `possible_agents`. Any other is a `ValueError`.
+        """
         return self._games.action_spaces[self._known(agent)]  # type: ignore[no-any-return]
 
     @property
@@ -62,16 +94,28 @@ class MultiAgentVecEnv(EnvOwner):
         return self._by_agent(self._games.alive)
 
     def reset(self, seed: Any = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
-        """Observations and infos. An integer gives env i `seed + i`. A list, of seeds or of options, has
-        an entry for each env."""
+        """Reset all envs.
+
+        Args:
+            seed: An integer gives env i `seed + i`, and a list has an entry for each env. None seeds nothing.
+            options: One dict for each env's `reset`, or a list with an entry for each env.
+
+        Returns:
+            Two dicts by agent: observations [N, ...], and infos in Gymnasium's layout.
+        """
         result = self._games.reset(seed, options)
         return result.obs, self._infos(result)
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """Takes actions [N, ...] for every possible agent; they are ignored where it is not alive.
+        """Step all envs.
 
-        For each agent: observations [N, ...], rewards float64 [N], terminations and truncations bool [N],
-        and infos in Gymnasium's layout.
+        Args:
+            actions: A batch [N, ...] for every possible agent. An action is ignored where its agent is not
+                `alive`.
+
+        Returns:
+            Five dicts by agent: observations [N, ...], rewards float64 [N], terminations bool [N],
+                truncations bool [N], and infos with an array [N] for each key and a mask under "_key".
         """
         if not isinstance(actions, Mapping):
             raise TypeError(f"actions must be a dict with a batch for each agent, not {type(actions)}")
@@ -82,24 +126,32 @@ class MultiAgentVecEnv(EnvOwner):
         return result.obs, rewards, terminations, truncations, self._infos(result)
 
     def state(self) -> Any:
-        """The global states [N, ...] that go with the latest observations; a tuple if they do not stack.
+        """The global states [N, ...] that go with the latest observations; a tuple if their shapes differ.
 
-        While it is asked for between all steps, it comes with the step's results.
+        While this is called after every step, the workers call each env's `state` at the end of the step, so
+        that should have no side effects.
         """
         states = self._games.states()
         stack = all(isinstance(each, np.ndarray) and each.shape == states[0].shape for each in states)
         return np.stack(states) if stack else tuple(states)
 
     def render(self) -> list[Any]:
-        """What each env renders."""
+        """A list with what each env's `render` returns."""
         return self.call("render")
 
     def as_vector_env(self) -> AgentVectorEnv:
-        """A Gymnasium `VectorEnv` over the same envs, with a row for each agent of each."""
+        """A Gymnasium `VectorEnv` over the same envs, with a row for each agent of each.
+
+        All agents need equal spaces, or this is a `UsageError`. Closing either object closes both.
+        """
         return AgentVectorEnv(self._games)
 
     def as_sb3(self) -> "AgentVecEnv":
-        """A Stable-Baselines3 `VecEnv` over the same envs, with a row for each agent of each."""
+        """A Stable-Baselines3 `VecEnv` over the same envs, with a row for each agent of each.
+
+        All agents need equal spaces and the autoreset mode must be "SameStep", or this is a `UsageError`.
+        Closing either object closes both.
+        """
         from shmvec.vector.sb3_agents import AgentVecEnv
 
         return AgentVecEnv(self._games)

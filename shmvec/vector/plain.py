@@ -22,9 +22,21 @@ _NO_INFO: dict[str, Any] = {}
 
 
 class PlainVecEnv(EnvOwner):
-    """`n` envs with observations of `obs_dim` numbers and actions of `act_dim`. See docs/plain.md.
+    """A vector env of flat float64 arrays, for hand-written envs and trainers.
 
-    Everything that it returns is the caller's to keep and to change.
+    An env needs only `obs_dim`, `act_dim`, `reset() -> obs` and `step(action) -> (obs, reward, terminated,
+    truncated, info)`. Envs of the other supported APIs work too: their observations are flattened by
+    `gymnasium.spaces.flatten`, and their action must be a single array. Infos are dropped. Everything that it
+    returns is the caller's to keep and to change.
+
+    Args:
+        env_fns: A function for each env, which builds it in a worker.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        n: The number of envs.
+        obs_dim, act_dim: How many numbers an observation and an action have.
     """
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Unpack[PoolOptions]) -> None:
@@ -38,15 +50,26 @@ class PlainVecEnv(EnvOwner):
         self._reshapes = len(self._action_shape) != 1
 
     def reset(self, seed: int | Sequence[int | None] | None = None) -> Array:
-        """Returns float64 [n, obs_dim]. An integer `seed` gives env i `seed + i`."""
+        """Reset every env, and return the observations, float64 [n, obs_dim].
+
+        Args:
+            seed: An integer gives env i `seed + i`, and a list has an entry for each env. None seeds nothing.
+        """
         obs: Array = self._stepper.reset(seed)[0]
         return obs
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[int, Array]]:
-        """Take actions [n, act_dim], and reset the envs that end.
+        """Step every env, and reset those whose episodes end.
 
-        Returns observations, float64 [n, obs_dim]; rewards, float64 [n]; terminated and truncated,
-        bool [n]; and by env index the last observation of each episode that was only truncated.
+        Args:
+            actions: [n, act_dim] in any dtype, or a batch in the action space's own shape.
+
+        Returns:
+            obs: float64 [n, obs_dim]. For an env that ended, the first observation of its next episode.
+            rewards: float64 [n].
+            terminated, truncated: bool [n]. Both may be true.
+            final: By env index, the last observation, float64 [obs_dim], of each episode that was truncated
+                and not terminated.
         """
         if self._reshapes and (actions := as_array(actions)).shape == (self.n, self.act_dim):
             actions = actions.reshape(self.n, *self._action_shape)

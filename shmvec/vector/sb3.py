@@ -20,10 +20,18 @@ _READ_ONLY = (access.has, access.get, access.is_wrapped)
 
 
 class ShmVecEnv(StepperVecEnv):
-    """A Stable-Baselines3 `VecEnv` that takes SubprocVecEnv's arguments, then shmvec's options.
+    """A Stable-Baselines3 `VecEnv` that takes the place of `SubprocVecEnv`.
 
-    Use it directly, or as `make_vec_env(..., vec_env_cls=ShmVecEnv)`. The spaces are those of env 0.
-    Everything that it returns is the caller's to keep and to change. docs/sb3.md lists the differences.
+    Use it directly, or as `make_vec_env(..., vec_env_cls=ShmVecEnv)`. The spaces are those of env 0; the
+    others must agree in shapes and dtypes. A worker holds several envs. Everything that it returns is the
+    caller's to keep and to change.
+
+    Args:
+        env_fns: A function for each of the N envs, which builds it in a worker.
+        start_method: "fork", "forkserver" or "spawn". None starts clean interpreters, which need no main
+            guard.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
     """
 
     def __init__(
@@ -47,7 +55,11 @@ class ShmVecEnv(StepperVecEnv):
             raise
 
     def reset(self) -> Any:
-        """Reset all envs with what `seed` and `set_options` have stored. A pending step is dropped."""
+        """Reset all envs with what `seed` and `set_options` have stored. A pending step is dropped.
+
+        Returns:
+            Observations [N, ...] in the space's dtypes. The infos go to `reset_infos`.
+        """
         seeds, options = self._start_over()
         self._masks.forget()
         obs, *_, (infos, _, _) = self._stepper.reset(seeds, [each or NoOptions() for each in options])
@@ -57,35 +69,60 @@ class ShmVecEnv(StepperVecEnv):
         return obs
 
     def step_async(self, actions: Any) -> None:
-        """Start a step with one action for each env. The result of a step still pending is dropped."""
+        """Start a step, whose result comes from `step_wait`. A step that is still pending loses its result.
+
+        Args:
+            actions: [N, ...], or for a nested space a list with one action for each env. They are copied.
+        """
         self._before_step()
         self._flight = self._stepper.start_step(as_batch(self._stepper.action_tree, actions))
 
     def step_wait(self) -> tuple[Any, Array, Array, Any]:
-        """Observations [N, ...] in the space's dtypes, rewards [N], dones bool [N] and N info dicts.
+        """Wait for `step_async`. With no step pending this is a `UsageError`.
 
-        Rewards are float32 if every env returned a float32, else float64. An env that is done has been
-        reset, and its info holds its last observation as "terminal_observation".
+        Returns:
+            obs: [N, ...] in the space's dtypes. An env that is done has been reset, and gives its new
+                observation.
+            rewards: [N]; float32 if every env returned a float32, else float64.
+            dones: bool [N].
+            infos: A tuple of N dicts. Each has "TimeLimit.truncated", and that of an env that is done has its
+                last observation as "terminal_observation".
         """
         return self._translate(self._stepper.finish(self._take_flight()))
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Any]:
-        """`step_async` and `step_wait` in one, which lets the engine take its short way."""
+        """Step every env, and return what `step_wait` does.
+
+        Args:
+            actions: As for `step_async`.
+        """
         if type(self) is not ShmVecEnv:  # A subclass may have changed either half.
             return super().step(actions)
         self._before_step()
         return self._translate(self._stepper.step(as_batch(self._stepper.action_tree, actions)))
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
-        """Give each env its own copy of `value`, on its outermost wrapper. A restarted env gets it too."""
+        """Set an attribute on each env's outermost wrapper. A restarted env gets it again.
+
+        Args:
+            attr_name: The attribute's name.
+            value: Each env gets its own copy.
+            indices: An env's index, or several; None for all. Negative and repeated ones work.
+        """
         self._apply(access.set_on_outermost, (attr_name, value), indices, key=attr_name)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        """Call a method of each env, or of the outermost wrapper that has it.
+        """Call a method of each env, or of the outermost wrapper that has it, and list the results.
 
-        While `action_masks` is asked for between all steps, its results come with the step's.
+        While "action_masks" is asked for before every step, the workers call it at the end of each step. It
+        may then run once more than it is asked for, so it should have no side effects.
+
+        Args:
+            method_name: The method's name.
+            *method_args, **method_kwargs: Its arguments, the same for each env. They must be picklable.
+            indices: An env's index, or several; None for all. Negative and repeated ones work.
         """
         if method_name == self._masks.method and indices is None and not (method_args or method_kwargs):
             self._require_open()
@@ -93,6 +130,10 @@ class ShmVecEnv(StepperVecEnv):
         return self._apply(access.call, (method_name, method_args, method_kwargs), indices)
 
     def close(self) -> None:
+        """Close the envs, each within `close_timeout`, and end the workers.
+
+        It can be repeated, and arrays that were returned stay valid.
+        """
         super().close()
         self._masks.close()
 

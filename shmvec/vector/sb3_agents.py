@@ -13,7 +13,16 @@ from shmvec.vector.sb3_base import TIME_LIMIT, Indices, StepperVecEnv, as_batch
 
 
 class AgentVecEnv(StepperVecEnv):
-    """What `MultiAgentVecEnv.as_sb3` returns. A call for several rows of one env reaches it once."""
+    """A Stable-Baselines3 `VecEnv` with a row for each agent of each env. Get one from
+    `MultiAgentVecEnv.as_sb3`.
+
+    With N envs of A possible agents, agent `possible_agents[a]` of env i is row `i * A + a`. All rows of an
+    env are flagged together, when its episode ends. Until then an agent that has left gives zeros, and at the
+    end it counts as terminated. Results are the caller's to keep and to change.
+
+    `indices` are rows. A call for several rows of one env runs once in that env, and the rows share its
+    result.
+    """
 
     def __init__(self, games: Games) -> None:
         if games.stepper.autoreset_mode != SAME_STEP:
@@ -29,13 +38,21 @@ class AgentVecEnv(StepperVecEnv):
         return self._games.alive.flatten()
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
-        """Env i gets `seed + i` at the next reset. Returns the seed of each row's env."""
+        """Store seeds for the next reset, and return the seed of each row's env.
+
+        Args:
+            seed: Env i gets `seed + i`. None draws one.
+        """
         seeds = super().seed(seed)
         self._seeds = [seeds[row // self._per_env] for row in range(self.num_envs)]
         return self._seeds
 
     def reset(self) -> Any:
-        """Each env gets the seed and options of its first row. A pending step is dropped."""
+        """Reset all envs, each with the seed and options of its first row. A pending step is dropped.
+
+        Returns:
+            Observations [N * A, ...]. The infos go to `reset_infos`.
+        """
         seeds, options = (each[:: self._per_env] for each in self._start_over())
         result = self._games.reset(seeds, [each or None for each in options])
         self.reset_infos = [result.infos.get(row, {}) for row in range(self.num_envs)]
@@ -44,12 +61,22 @@ class AgentVecEnv(StepperVecEnv):
         return self._rows.join(result)[0]
 
     def step_async(self, actions: Any) -> None:
+        """Start a step, whose result comes from `step_wait`. A step that is still pending loses its result.
+
+        Args:
+            actions: One for each row, [N * A, ...]. Those of rows that are not `alive` are ignored.
+        """
         self._require_open()
         self._flight = None
         self._flight = self._games.start_step(self._rows.split(as_batch(self._rows.action_tree, actions)))
 
     def step_wait(self) -> tuple[Any, Array, Array, Any]:
-        """Observations [N * A, ...], rewards float64 [N * A], dones bool [N * A] and an info for each row."""
+        """Wait for `step_async`. With no step pending this is a `UsageError`.
+
+        Returns:
+            Observations [N * A, ...], rewards float64 [N * A], dones bool [N * A] and a list with an info for
+                each row. A row that is done has been reset, and its info has "terminal_observation".
+        """
         result = self._games.finish(self._take_flight())
         obs, rewards, terminated, truncated = self._rows.join(result)
         infos = [result.infos.get(row, {}) for row in range(self.num_envs)]
@@ -62,20 +89,32 @@ class AgentVecEnv(StepperVecEnv):
         return obs, rewards, terminated | truncated, infos
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        """For each row, a copy of its env's attribute.
+
+        Args:
+            attr_name: The attribute's name. A method is not called.
+            indices: A row or several; None for all.
+        """
         if attr_name == "render_mode":  # SB3 needs it, and a ParallelEnv need not have it.
             return [self._stepper.specs[row // self._per_env].render_mode for row in self._checked(indices)]
         return super().get_attr(attr_name, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
-        """Set it on the layer that owns it, in the env of each of these rows."""
+        """Set an attribute in the envs of some rows, on the wrapper or env that has it.
+
+        Args:
+            attr_name: The attribute's name.
+            value: Each env gets its own copy, and gets it again after a restart.
+            indices: A row or several; None for all.
+        """
         self._apply(access.set_on_owner, (attr_name, value), indices, key=attr_name)
 
     def get_images(self) -> Sequence[Array | None]:
-        """A frame for each env, not for each row."""
+        """An image for each env, not for each row. They are None unless the render mode is "rgb_array"."""
         return super().get_images()[:: self._per_env]
 
     def close(self) -> None:
-        """Closes the envs, for every view of them."""
+        """Close the envs, for the `MultiAgentVecEnv` and all its views. Results stay valid."""
         super().close()
         self._games.close()
 

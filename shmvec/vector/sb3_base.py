@@ -48,6 +48,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
 
     @property
     def closed(self) -> bool:
+        """Whether the envs have been closed."""
         return self._stepper.closed
 
     @property
@@ -56,25 +57,45 @@ class StepperVecEnv(StepperOwner, VecEnv):
         return self._stepper.processes
 
     def has_attr(self, attr_name: str) -> bool:
-        """Whether every env has the attribute, on any of its wrappers."""
+        """Whether every env has an attribute, itself or on any of its wrappers.
+
+        Args:
+            attr_name: The attribute's name.
+        """
         return all(self._apply(access.has, (attr_name,), None))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
-        """A copy of each env's attribute, from the outermost wrapper that has it. Nothing is called."""
+        """A list with a copy of each env's attribute, from the outermost wrapper that has it.
+
+        Args:
+            attr_name: The attribute's name. A method is not called.
+            indices: An env's index, or several; None for all. Negative and repeated ones work.
+        """
         return self._apply(access.get, (attr_name,), indices)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
-        """Call a method of each env, or of the outermost wrapper that has it."""
+        """Call a method of each env, or of the outermost wrapper that has it, and list the results.
+
+        Args:
+            method_name: The method's name.
+            *method_args, **method_kwargs: Its arguments, the same for each env. They must be picklable.
+            indices: An env's index, or several; None for all. Negative and repeated ones work.
+        """
         return self._apply(access.call, (method_name, method_args, method_kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: Indices = None) -> list[bool]:
-        """Whether each env has a wrapper of this class."""
+        """For each env, whether it has a wrapper of a class.
+
+        Args:
+            wrapper_class: The class. Subclasses count.
+            indices: An env's index, or several; None for all. Negative and repeated ones work.
+        """
         return self._apply(access.is_wrapped, (_by_name(wrapper_class),), indices)
 
     def get_images(self) -> Sequence[Array | None]:
-        """A frame of each env, if their render mode is "rgb_array"."""
+        """An image of each env; or, with a warning, None for each if the render mode is not "rgb_array"."""
         if self.render_mode != "rgb_array":
             warnings.warn(
                 f'images need render_mode="rgb_array", but the envs have {self.render_mode!r}', stacklevel=2
@@ -134,7 +155,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
 
 
 def as_batch(tree: Tree, actions: Any) -> Any:
-    """SB3 has a list of nested actions, where the engine has a nest of lists."""
+    """Convert SB3's list of nested actions into the stepper's form: a nest with a list at each leaf."""
     if tree.is_leaf:
         return actions
     if isinstance(actions, dict):

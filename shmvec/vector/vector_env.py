@@ -24,9 +24,29 @@ _IDLE = AsyncState.DEFAULT
 
 
 class ShmVectorEnv(StepperOwner, VectorEnv):
-    """Takes AsyncVectorEnv's arguments, then shmvec's options. docs/migration.md lists the differences.
+    """A `gymnasium.vector.VectorEnv` with the arguments and methods of `AsyncVectorEnv`.
 
-    The arguments, the default autoreset mode and the layout of infos are those of the installed Gymnasium.
+    A worker holds several envs. Everything that it returns is the caller's to keep and to change. The layout
+    of infos and the default autoreset mode are those of the installed Gymnasium. Under 0.29 the second and
+    third arguments are `observation_space` and `action_space`, which must be None or equal those of the envs.
+
+    Between an `*_async` call and its `*_wait`, other calls raise `AlreadyPendingCallError`. A `*_wait` with
+    nothing pending raises `NoAsyncCallError`, and a call after `close` raises `ClosedEnvironmentError`.
+
+    Args:
+        env_fns: A function for each of the N envs, which builds it in a worker.
+        shared_memory, copy, daemon: Accepted and ignored.
+        context: The option `start_method`, which it overrides. The default is a clean interpreter, not fork.
+        worker: Must be None, since a custom worker relies on `AsyncVectorEnv`'s pipes.
+        observation_mode: "same" if all envs have equal observation spaces, "different" if their bounds
+            differ, or the pair (batched space, single space).
+        autoreset_mode: "NextStep", "SameStep", "Disabled", or Gymnasium's `AutoresetMode`.
+        max_concurrency: The most workers to start; None for no limit.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        observations: Those of the latest reset or step.
     """
 
     if TYPE_CHECKING or not LEGACY:
@@ -50,10 +70,12 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
 
         @property  # type: ignore[misc]
         def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+            """A copy of each env's generator. Drawing from one does not affect the env."""
             return self.get_attr("np_random")
 
         @property
         def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+            """The seed of each env's generator."""
             return self.get_attr("np_random_seed")
 
     else:
@@ -117,11 +139,35 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         self._pending: Any = None
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Reset the envs and wait for them.
+
+        Args:
+            seed: An integer gives env i `seed + i`, and a list has an entry for each env. None seeds nothing.
+                A numpy integer is refused, as in Gymnasium.
+            options: One dict for each env's `reset`. Its "reset_mask", a bool array [N] with at least one
+                true entry, chooses the envs to reset; the others give their current observations again.
+
+        Returns:
+            Observations [N, ...], nested as the space is, and infos in Gymnasium's layout.
+        """
         self._require_idle("reset")
         self.observations, *_, infos = self._stepper.finish(self._start_reset(seed, options))
         return self.observations, infos
 
     def step(self, actions: Any) -> Result:
+        """Step every env and wait for all.
+
+        Args:
+            actions: Nested as the space is, with an array, list or tensor at each leaf that has a row for
+                each env. Each env gets its own copy, in the dtype given. A wrong count or shape is a
+                `ValueError`, and no env steps. Bounds are not checked.
+
+        Returns:
+            obs: [N, ...] in the space's dtypes, nested as the space is. Leaves of no fixed size are tuples.
+            rewards: float64 [N].
+            terminated, truncated: bool [N].
+            infos: An array [N] for each key, and a bool mask under "_key".
+        """
         if self._state is not _IDLE or self.closed:
             self._require_idle("step")
         result = self._stepper.step(actions)
@@ -129,44 +175,96 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         return result
 
     def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+        """Start a reset, whose result comes from `reset_wait`.
+
+        Args:
+            seed, options: As for `reset`.
+        """
         self._require_idle("reset_async")
         self._pending, self._state = self._start_reset(seed, options), AsyncState.WAITING_RESET
 
     def reset_wait(
         self, timeout: float | None = None, seed: Any = None, options: Any = None
     ) -> tuple[Any, dict[str, Any]]:
-        """The wrappers of Gymnasium 0.29 pass `seed` and `options` to both halves. Here they do nothing."""
+        """Wait for `reset_async`, and return what `reset` does.
+
+        Args:
+            timeout: Seconds to wait; None for no limit. After an `EnvTimeoutError` the workers go on, and the
+                next call waits for them and drops their result.
+            seed, options: Ignored. The wrappers of Gymnasium 0.29 pass them here too.
+        """
         self.observations, *_, infos = self._stepper.finish(*self._take(AsyncState.WAITING_RESET, timeout))
         return self.observations, infos
 
     def step_async(self, actions: Any) -> None:
+        """Start a step, whose result comes from `step_wait`.
+
+        Args:
+            actions: As for `step`. They are copied before this returns.
+        """
         self._require_idle("step_async")
         self._pending, self._state = self._stepper.start_step(actions), AsyncState.WAITING_STEP
 
     def step_wait(self, timeout: float | None = None) -> Result:
-        """After a timeout the step goes on, and the next call waits for it and drops its result."""
+        """Wait for `step_async`, and return what `step` does.
+
+        Args:
+            timeout: Seconds to wait; None for no limit. After an `EnvTimeoutError` the workers go on, and the
+                next call waits for them and drops their result.
+        """
         result = self._stepper.finish(*self._take(AsyncState.WAITING_STEP, timeout))
         self.observations = result[0]
         return result
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute, or what it returns if it can be called."""
+        """A tuple with each env's attribute, or with what that returns if it is callable.
+
+        The outermost wrapper that has the name answers. If it raises, the envs live on.
+
+        Args:
+            name: The attribute's name. "reset", "step" and "close" are a `ValueError`.
+            *args, **kwargs: The arguments of a method, the same for each env. They must be picklable.
+        """
         self._require_idle("call")
         return tuple(self._stepper.finish_apply(self._start_call(name, args, kwargs)))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start a call, whose results come from `call_wait`.
+
+        Args:
+            name, *args, **kwargs: As for `call`.
+        """
         self._require_idle("call_async")
         self._pending, self._state = self._start_call(name, args, kwargs), AsyncState.WAITING_CALL
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Wait for `call_async`, and return what `call` does.
+
+        Args:
+            timeout: Seconds to wait; None for no limit. After an `EnvTimeoutError` the workers go on, and the
+                next call waits for them and drops their result.
+        """
         jobs, seconds = self._take(AsyncState.WAITING_CALL, timeout)
         return tuple(self._stepper.finish_apply(jobs, timeout=seconds))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """A tuple with a copy of each env's attribute.
+
+        Args:
+            name: The attribute's name. As in Gymnasium, a method is called, with no arguments.
+        """
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has a value for each env; anything else goes whole to every env."""
+        """Set an attribute of each env, on the layer that the installed Gymnasium would choose.
+
+        A restarted env gets it again.
+
+        Args:
+            name: The attribute's name.
+            values: A list or tuple must have a value for each env. Anything else is copied whole to every
+                env.
+        """
         self._require_idle("set_attr")
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
@@ -175,6 +273,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         self._stepper.apply(set_attribute, [(name, value) for value in values], key=name)
 
     def render(self) -> tuple[Any, ...]:
+        """A tuple with what each env's `render` returns."""
         return self.call("render")
 
     @property
@@ -183,12 +282,23 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         return self._stepper.processes
 
     def close(self, **kwargs: Any) -> None:
-        """Takes `timeout` and `terminate`, as `close_extras` does."""
+        """Close the envs, each within `close_timeout`, and end the workers.
+
+        It can be repeated, and arrays that were returned stay valid.
+
+        Args:
+            **kwargs: `timeout` and `terminate`, as for `close_extras`.
+        """
         VectorEnv.close(self, **kwargs)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """A pending call and the envs' own `close` get `timeout` seconds in all; by default each env
-        gets `close_timeout`. With `terminate` the workers are killed at once."""
+        """End the workers. `close` calls this. A pending result is dropped, with a warning.
+
+        Args:
+            timeout: Seconds, in all, for a pending call and the envs' own `close`. With None, each env gets
+                the option `close_timeout`.
+            terminate: Kill the workers at once.
+        """
         seconds = None if timeout is None else check_seconds("timeout", timeout, zero=True)
         if self._state is not _IDLE:
             warnings.warn(
@@ -198,7 +308,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         self._state, self._pending, self.observations = _IDLE, None, None
 
     def __del__(self) -> None:
-        """The engine closes itself when it is collected. Older base classes would try to, too."""
+        """Does nothing, where older base classes would close. The stepper closes itself when collected."""
 
     def _require_open(self) -> None:
         if self.closed:

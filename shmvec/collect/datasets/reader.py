@@ -14,9 +14,17 @@ from shmvec.errors import DatasetError
 
 
 class DatasetReader:
-    """A sequence of episodes, each a `Fragment`: those that were on the disk when it was made.
+    """The episodes that a Minari dataset had when the reader was made, as a sequence of `Fragment`s.
 
-    It reads an episode when asked for it, and holds no file open. See docs/datasets.md.
+    It has `len`, iteration and integer indices, negative ones too. Each episode is read on demand, into new
+    arrays. No file stays open, and a writer may run beside it. In a dataset that Minari itself wrote,
+    `weights_version` is -1. A missing or damaged file is a `DatasetError`, at the latest when it is read.
+
+    Args:
+        path: The dataset's folder, which holds the folder "data". The attribute is an absolute `Path`.
+
+    Attributes:
+        observation_space, action_space: Those of the dataset.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -21,10 +21,18 @@ from shmvec.ipc.descriptors import Descriptor
 
 
 class DatasetWriter:
-    """Joins fragments into episodes, and writes those to a Minari dataset. See docs/datasets.md.
+    """Joins fragments into episodes, and appends those to a Minari dataset.
 
-    Minari appends to one HDF5 file in place, which a crash can ruin. Here each `write` makes a new
-    file, the main file only links to those, and replacing the metadata is what commits.
+    A crash loses no episode that was reported as written: each `write` makes a new file, and commits it by
+    replacing the metadata.
+
+    Args:
+        path: The dataset's folder, which is made if need be. A dataset that is there must have been written
+            by shmvec with the same spaces, and be open in no other writer; else this is a `DatasetError`.
+        observation_space, action_space: Those of one env: Box, Discrete, MultiDiscrete, MultiBinary or Text,
+            in any Tuples and Dicts whose keys are strings without a slash.
+        infos: Whether to store infos. They may hold None, numbers, strings, bytes and numpy values, in any
+            lists, tuples, sets and dicts.
     """
 
     def __init__(
@@ -60,9 +68,16 @@ class DatasetWriter:
         return int(self._metadata["total_episodes"])
 
     def write(self, fragments: Fragment | Iterable[Fragment]) -> int:
-        """Store the episodes that end in `fragments`, and keep the other steps until theirs do.
+        """Store the episodes that end in these fragments, and keep a copy of the other steps until theirs do.
 
-        Returns `episodes_written`. A call that raises has changed nothing.
+        A call that raises has changed nothing. After `close` it is a `UsageError`.
+
+        Args:
+            fragments: One `Fragment` or several. Write those of different agents before `Fragment.concat`
+                joins them.
+
+        Returns:
+            `episodes_written`.
         """
         if self._closed:
             raise UsageError(f"the writer of {self.path} is closed")

@@ -18,11 +18,17 @@ Spaces = dict[Hashable, tuple[Space[Any], Space[Any]]]
 
 
 class EnvContext(dict[str, Any]):
-    """The env's own copy of `env_config`, with its place in the set as attributes."""
+    """What `WorkerSet` passes to `env_creator`: a dict that is the env's own copy of `env_config`.
 
-    worker_index: int  #: 0 for the local worker.
-    vector_index: int  #: Among the envs of its worker.
-    num_workers: int  #: How many remote workers the set had once this one had joined it.
+    Attributes:
+        worker_index: 0 for the local worker, and from 1 for the remote ones.
+        vector_index: The env's index among those of its worker.
+        num_workers: How many remote workers the set had once this worker had joined it.
+    """
+
+    worker_index: int
+    vector_index: int
+    num_workers: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Place:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """See docs/workerset.md."""
+    """The checked arguments of `WorkerSet` that each worker needs. That class describes them."""
 
     env_creator: Callable[[EnvContext], Any] | None
     policies: dict[Hashable, Any]

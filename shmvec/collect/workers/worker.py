@@ -21,7 +21,18 @@ from shmvec.policy.staleness import refresh_traces
 
 
 class Worker:
-    """What `local_worker()` returns, and what functions are given on a remote one. See docs/workerset.md."""
+    """One worker of a `WorkerSet`: its envs and its copies of the policies.
+
+    `WorkerSet.local_worker()` returns one, and functions and callbacks are given one wherever they run. Only
+    a set constructs it.
+
+    Attributes:
+        worker_index: 0 for the local worker, and from 1 for the remote ones.
+        num_workers: How many remote workers the set had once this worker had joined it.
+        policies: The policies themselves, by id.
+        observation_spaces, action_spaces: By policy id. The former are those after the filter.
+        weights_versions: By policy id, the number of the `sync_weights` call that its weights are from.
+    """
 
     def __init__(
         self,
@@ -59,7 +70,10 @@ class Worker:
             raise
 
     def sample(self) -> list[Fragment]:
-        """A fragment for each env and agent. After an exception, the next call begins new episodes."""
+        """Step this worker's envs, and return a fragment for each env and agent, in that order.
+
+        The set's `input` and `output` do not apply. After an exception, the next call begins new episodes.
+        """
         with self._streams:
             run, self._run = self._run, None
             run = run or self._begin_run()
@@ -73,16 +87,32 @@ class Worker:
         return fragments
 
     def get_policy(self, policy_id: Hashable = None) -> Any:
-        """The id may be left out if there is only one policy."""
+        """One of this worker's policies: the object itself, not a copy.
+
+        Args:
+            policy_id: It may be left out if there is only one policy. An unknown id is a `ValueError`.
+        """
         return self.policies[self._only(policy_id)]
 
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
-        """A copy of the weights of these policies, by default of all, by policy id."""
+        """A copy of the weights, as `{policy_id: weights}`.
+
+        A policy's weights are what its own `get_weights` returns, or else its arrays and tensors by name.
+
+        Args:
+            policies: A list of policy ids; None for all.
+        """
         ids = self._settings.check_ids(policies, "policies")
         return {policy_id: _copy_weights(self.policies[policy_id]) for policy_id in ids}
 
     def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
-        """Write `{policy_id: weights}` into the policies. Their version changes only if one is given."""
+        """Write weights into this worker's policies, in place where that is possible.
+
+        Args:
+            weights: In the form of `get_weights`, for some or all policies. Weights whose names, shapes or
+                kinds of number do not fit raise, and leave that policy unchanged.
+            version: The new entry in `weights_versions`; None keeps the old one.
+        """
         for policy_id in self._settings.check_ids(weights, "weights"):
             policy_weights.set_weights(self.policies[policy_id], weights[policy_id])
             refresh_traces(self.policies[policy_id])
@@ -90,24 +120,55 @@ class Worker:
                 self.weights_versions[policy_id] = version
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(worker, *args)`."""
+        """Call a function with this worker's own global random streams, and return its result.
+
+        Args:
+            function: Called as `function(worker, *args)`.
+            *args: Its further arguments.
+        """
         with self._streams:
             return function(self, *args)
 
     def foreach_policy(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        """A list with a function's result for each policy.
+
+        Args:
+            function: Called as `function(policy, policy_id)`.
+        """
         return [function(policy, policy_id) for policy_id, policy in self.policies.items()]
 
     def foreach_trainable_policy(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        """A list with a function's result for each policy in `policies_to_train`.
+
+        Args:
+            function: Called as `function(policy, policy_id)`.
+        """
         return [function(self.policies[key], key) for key in self._settings.policies_to_train]
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        """A list with a copy of a function's result for each env; empty if this worker has built none.
+
+        Args:
+            function: Called as `function(env)`, with what `env_creator` returned.
+        """
         return self._ready_envs().apply(function, False) if self._builds else []
 
     def foreach_env_with_context(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        """As `foreach_env`, with each env's `EnvContext` too.
+
+        Args:
+            function: Called as `function(env, context)`.
+        """
         return self._ready_envs().apply(function, True) if self._builds else []
 
     def filter_obs(self, obs: Any, policy_id: Hashable = None) -> Any:
-        """One observation of an env, or a batch, as the policy would see it. The filter learns nothing."""
+        """Observations as a policy would see them. The filter's statistics do not change.
+
+        Args:
+            obs: One observation of an env, or a batch. Without an `observation_filter` it is returned as it
+                is.
+            policy_id: Whose filter to use. It may be left out if there is only one policy.
+        """
         policy_id = self._only(policy_id)
         if self._settings.observation_filter is None:
             return obs
