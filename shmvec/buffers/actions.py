@@ -14,7 +14,7 @@ MOST_FORMATS = 256
 _WIDEST = 8  # Bytes for each element: room for any of _DTYPES.
 _DTYPES = [np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")]
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
-_ODD = len(_DTYPES)
+_PICKLED = len(_DTYPES)
 
 
 def action_fields(tree: Tree, num_envs: int) -> dict[Any, Any]:
@@ -35,7 +35,7 @@ def as_array(value: Any) -> Array:
     if not is_tensor(value):
         try:
             return np.asarray(value)
-        except (RuntimeError, TypeError):  # numpy refuses tensors in a list that it refuses by themselves.
+        except (RuntimeError, TypeError):  # A list may hold tensors that numpy cannot convert.
             if not isinstance(value, list | tuple):
                 raise
             return np.asarray([as_array(item) for item in value])
@@ -48,7 +48,7 @@ def as_array(value: Any) -> Array:
 class ActionTable:
     """Each env has a row for each leaf. A job names a *format*: the dtype that each leaf has in it.
 
-    Leaves of no fixed size, and numbers of other dtypes, are *odd*: they go by the control channel.
+    Leaves of no fixed size, and numbers of other dtypes, are pickled and go by the control channel.
     """
 
     def __init__(self, tree: Tree, arena: Arena) -> None:
@@ -66,7 +66,7 @@ class ActionTable:
         return format_id
 
     def write(self, actions: Any, rows: Rows, count: int) -> tuple[int, dict[int, Any]]:
-        """Check and store a batch for `count` envs. Returns its format, and its odd columns by leaf.
+        """Check and store a batch for `count` envs. Returns its format, and its pickled columns by leaf.
 
         None in place of a column of no fixed size gives each env None, and sends nothing.
         """
@@ -76,30 +76,30 @@ class ActionTable:
             return format_id, {}
         columns = [_checked(leaf, leaf.pick(actions), count) for leaf in self._tree.leaves]
         codes = tuple(
-            _ODD if leaf.dtype is None else _CODES.get(column.dtype, _ODD)
+            _PICKLED if leaf.dtype is None else _CODES.get(column.dtype, _PICKLED)
             for leaf, column in zip(self._tree.leaves, columns, strict=True)
         )
         format_id = self._format_of(codes)
-        odd = {}
+        pickled = {}
         for index, (view, column) in enumerate(zip(self._views_of(format_id), columns, strict=True)):
             if view is not None:
                 view[rows] = column
                 if self._tree.is_leaf:
                     self._usual = column.dtype, view.shape, format_id, view
             elif column is not None:
-                odd[index] = column
-        return format_id, odd
+                pickled[index] = column
+        return format_id, pickled
 
     def reader(self, format_id: int, rows: Rows) -> Callable[[Any], list[Any]]:
-        """A function of a job's odd columns, which gives a column for each leaf.
+        """A function of a job's pickled columns, which gives a column for each leaf.
 
         An env may keep or change its action: rows are copied, as taking a scalar from a column is.
         """
         views = self._views_of(format_id)
         if any(view is None for view in views):
             nones = [None] * len(self._arena["action", 0][rows])
-            return lambda odd: [
-                (odd or {}).get(index, nones) if view is None else view[rows].copy()
+            return lambda pickled: [
+                (pickled or {}).get(index, nones) if view is None else view[rows].copy()
                 for index, view in enumerate(views)
             ]
         if not isinstance(rows, slice):
@@ -121,7 +121,8 @@ class ActionTable:
         if format_id not in self._views:
             codes = self._arena["formats"][format_id].tolist()
             self._views[format_id] = [
-                None if code == _ODD else self._view(index, _DTYPES[code]) for index, code in enumerate(codes)
+                None if code == _PICKLED else self._view(index, _DTYPES[code])
+                for index, code in enumerate(codes)
             ]
         return self._views[format_id]
 

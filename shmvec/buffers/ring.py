@@ -45,10 +45,10 @@ class Ring:
 
 
 class Lease(Mapping):
-    """A mapping of a ring, from which arrays are lent. It knows whether the caller can still reach any.
+    """A mapping of a ring, from which arrays are lent. It tracks whether the caller still refers to any.
 
-    If some are held when the caller forks, the mapping becomes private and the lease *retired*: what it
-    lent is never written again. Parent and child then each keep their own writes, as with any other array.
+    If some are held when the caller forks, the mapping becomes private and the lease *retired*: what it lent
+    is never written again. Parent and child then each keep their own writes, as with any other array.
     """
 
     def __new__(cls, ring: Ring) -> Self:

@@ -3,7 +3,7 @@
 A form is plain data. Its leaves name their exact type, so a value comes back as it went in:
 
     ("dict", keys, forms)    ("tuple", forms)    ("none",)    ("python", struct code)
-    ("numpy", dtype name)    ("array", dtype name, shape)     ("odd",), which travels another way
+    ("numpy", dtype name)    ("array", dtype name, shape)     ("odd",), a leaf that is pickled
 """
 
 import hashlib
@@ -31,8 +31,8 @@ _KEY_TYPES = {str, int}
 _LONGEST_TUPLE = 64
 
 
-def dissect(value: Any, packed: list[Any], odd: list[Any], largest: int) -> Form:
-    """The form of `value`. Its leaves are appended to `packed`, or to `odd` if they have no fixed
+def dissect(value: Any, packed: list[Any], pickled: list[Any], largest: int) -> Form:
+    """The form of `value`. Its leaves are appended to `packed`, or to `pickled` if they have no fixed
     size or are arrays of more than `largest` bytes."""
     kind = type(value)
     if kind in _SCALAR_FORMS and (kind is not int or -(1 << 63) <= value < 1 << 63):
@@ -42,12 +42,13 @@ def dissect(value: Any, packed: list[Any], odd: list[Any], largest: int) -> Form
         packed.append(value.tobytes())
         return "array", _DTYPE_NAMES[value.dtype], value.shape
     if kind is dict and _KEY_TYPES.issuperset(map(type, value)):
-        return "dict", tuple(value), tuple([dissect(part, packed, odd, largest) for part in value.values()])
+        forms = [dissect(part, packed, pickled, largest) for part in value.values()]
+        return "dict", tuple(value), tuple(forms)
     if kind is tuple and len(value) <= _LONGEST_TUPLE:
-        return "tuple", tuple([dissect(part, packed, odd, largest) for part in value])
+        return "tuple", tuple([dissect(part, packed, pickled, largest) for part in value])
     if value is None:
         return ("none",)
-    odd.append(value)
+    pickled.append(value)
     return ODD
 
 
@@ -62,13 +63,13 @@ class Schema:
         self.flat_keys = form[1] if form[0] == "dict" and all(map(_is_scalar, form[2])) else None
         self._needs_no_rebuilding = self.flat_keys is not None and all(f[0] == "python" for f in form[2])
 
-    def unpack(self, memory: Any, offset: int, odd: Iterable[Any]) -> Any:
+    def unpack(self, memory: Any, offset: int, pickled: Iterable[Any]) -> Any:
         if self.form[0] == "array":
             return np.ndarray(self.form[2], self.form[1], memory, offset).copy()
         packed = self.struct.unpack_from(memory, offset)
         if self._needs_no_rebuilding:
             return dict(zip(self.form[1], packed, strict=True))
-        return _rebuild(self.form, iter(packed), iter(odd))
+        return _rebuild(self.form, iter(packed), iter(pickled))
 
 
 def field_of(form: Form) -> tuple[np.dtype[Any], tuple[int, ...]]:
@@ -94,7 +95,7 @@ def _codes(form: Form) -> Iterator[str]:
             yield from _codes(part)
 
 
-def _rebuild(form: Form, packed: Iterator[Any], odd: Iterator[Any]) -> Any:
+def _rebuild(form: Form, packed: Iterator[Any], pickled: Iterator[Any]) -> Any:
     match form[0]:
         case "python":
             return next(packed)
@@ -103,9 +104,9 @@ def _rebuild(form: Form, packed: Iterator[Any], odd: Iterator[Any]) -> Any:
         case "array":
             return np.ndarray(form[2], form[1], next(packed)).copy()
         case "dict":
-            return {key: _rebuild(part, packed, odd) for key, part in zip(form[1], form[2], strict=True)}
+            return {key: _rebuild(part, packed, pickled) for key, part in zip(form[1], form[2], strict=True)}
         case "tuple":
-            return tuple([_rebuild(part, packed, odd) for part in form[1]])
+            return tuple([_rebuild(part, packed, pickled) for part in form[1]])
         case "odd":
-            return next(odd)
+            return next(pickled)
     return None

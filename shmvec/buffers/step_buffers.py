@@ -1,5 +1,7 @@
-"""The board: everything about a step that is not in the ring. An env has at most one job at a time,
-so one row for each env is enough."""
+"""The shared arrays of a step that are not in the ring: actions, infos and final observations.
+
+An env has at most one job at a time, so one row for each env is enough.
+"""
 
 from typing import Any
 
@@ -32,13 +34,12 @@ class StepBuffers:
         for table, width in zip(TABLES, (info_bytes, info_bytes, obs_bytes // 8 * 8 + 8), strict=True):
             fields |= {(table, "ids"): ((num_envs,), np.int64), table: ((num_envs, width), np.uint8)}
         self.arena = Arena(
-            fields | action_fields(actions, num_envs), f"a board of {num_envs} envs", descriptor
+            fields | action_fields(actions, num_envs), f"the step buffers of {num_envs} envs", descriptor
         )
         self.actions = ActionTable(actions, self.arena)
-        self.job = self.arena["job"]  #: Which job each env belongs to, for jobs of some of a worker's envs.
-        self.reward_is_float32 = self.arena[
-            "reward_is_float32"
-        ]  #: Whether each env's last reward was a float32.
+        self.job = self.arena["job"]  #: int64 [N]: each env's job, when a job has only some envs.
+        #: bool [N]: whether each env's last reward was a float32.
+        self.reward_is_float32 = self.arena["reward_is_float32"]
 
     def table(self, name: str, envs: slice) -> tuple[Array, Array]:
         """The schema ids [k] and the packed rows [k, width] of some envs."""

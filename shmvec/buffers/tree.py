@@ -1,4 +1,4 @@
-"""A space as a flat list of leaves, and the way between nested values and that list."""
+"""A space as a flat list of leaves, and conversions between nested values and that list."""
 
 import contextlib
 import itertools
@@ -51,7 +51,7 @@ class Leaf(NamedTuple):
         return self.cast(array)
 
     def cast(self, array: Array) -> Array:
-        """`array` in this leaf's dtype. Floats may round; any other value must survive."""
+        """`array` in this leaf's dtype. Floats may round; any other change of value is an error."""
         dtype = self.dtype
         assert dtype is not None
         if array.dtype == dtype:
@@ -88,7 +88,7 @@ class Tree:
         self._flat_keys = [key for key, _ in shape[1]] if flat else None
 
     def matches(self, other: "Tree") -> bool:
-        """Whether values of both lie alike in memory, whatever the order of their keys."""
+        """Whether both have the same layout in memory, whatever the order of their keys."""
         return set(self.leaves) == set(other.leaves)
 
     def nest(self, parts: Sequence[Any]) -> Any:
@@ -98,7 +98,7 @@ class Tree:
         return parts[0] if self.is_leaf else _nest(self.shape, iter(parts))
 
     def unstack(self, columns: Sequence[Any]) -> Iterator[Any]:
-        """Single nested values, from one column for each leaf. A tree with no leaves never runs out."""
+        """Single nested values, from one column for each leaf. With no leaves the iterator is endless."""
         return map(self.nest, zip(*columns, strict=True) if columns else itertools.repeat(()))
 
     def stack(self, values: Sequence[Any]) -> Any:

@@ -23,7 +23,7 @@ from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.segment import Segment
 
 _STRIDE = 16  # Counters of 8 bytes lie two cache lines apart, since CPUs fetch lines in pairs.
-_GONE = 1 << 62
+_FAILED = 1 << 62
 
 
 @contextlib.contextmanager
@@ -31,15 +31,15 @@ def ceilings(fns: Sequence[EnvFn], *, timeout: float | None = 120) -> Iterator[d
     """The contenders "free_ceiling" and "lockstep_ceiling", which share one set of envs."""
     count = min(linux.usable_cores(), len(fns))
     cores = linux.allowed_cores()
-    board = Segment.create(8 * _STRIDE * count, "the ceiling's barrier")
+    counters = Segment.create(8 * _STRIDE * count, "the ceiling's barrier")
     with contextlib.ExitStack() as stack:
-        stack.callback(board.descriptor.close)
+        stack.callback(counters.descriptor.close)
         loops = []
         for rank in range(count):
             host = stack.enter_context(Host(timeout=timeout))
             if count == len(cores):  # With cores to spare, the scheduler knows best which ones to use.
                 host.ask(linux.pin_to, cores[rank])
-            loops.append(host.open(_bare_loop, fns[rank::count], rank, descriptors=[board.descriptor]))
+            loops.append(host.open(_bare_loop, fns[rank::count], rank, descriptors=[counters.descriptor]))
         yield {f"{kind}_ceiling": partial(_turn, loops, kind) for kind in ("lockstep", "free")}
 
 
@@ -59,43 +59,44 @@ def _turn(loops: list[Guest], kind: str, seconds: float) -> Slice:
 
 
 @contextlib.contextmanager
-def _bare_loop(fns: Sequence[EnvFn], rank: int, board: Descriptor) -> Iterator[_BareLoop]:
+def _bare_loop(fns: Sequence[EnvFn], rank: int, counters: Descriptor) -> Iterator[_BareLoop]:
     with contextlib.ExitStack() as stack:
         envs = [stack.enter_context(contextlib.closing(fn())) for fn in fns]
-        yield _BareLoop(envs, rank, memoryview(Segment(board).memory).cast("q"))
+        yield _BareLoop(envs, rank, memoryview(Segment(counters).memory).cast("q"))
 
 
 class _BareLoop:
-    """One process's share. Its counter on the board is twice the barriers that it has reached, plus one if
-    it wants this barrier to be the last; only rank 0 ever does."""
+    """One process's envs. Its shared counter is twice the number of barriers that it has reached, plus one if
+    this barrier is to be the last. Only rank 0 adds the one.
+    """
 
-    def __init__(self, envs: list[Any], rank: int, board: memoryview) -> None:
+    def __init__(self, envs: list[Any], rank: int, counters: memoryview) -> None:
         self._envs = envs
         self._steps = [env.step for env in envs]
         self._ended = [True] * len(envs)
         self._actions = itertools.cycle(sample_actions(envs[0].action_space, len(envs), seed=rank))
-        self._buffers = board
+        self._counters = counters
         self._own = rank * _STRIDE
-        self._others = [index for index in range(0, len(board), _STRIDE) if index != self._own]
+        self._others = [index for index in range(0, len(counters), _STRIDE) if index != self._own]
         self._reached = 0
 
     def free(self, seconds: float) -> Slice:
         return self._run(seconds, lambda late: late)
 
     def lockstep(self, seconds: float) -> Slice:
-        return self._run(seconds, self._meet)
+        return self._run(seconds, self._barrier)
 
     def _run(self, seconds: float, is_last: Callable[[bool], bool]) -> Slice:
         clock, rounds = time.perf_counter, 0
         try:
             self._round()
-            self._meet(False)
+            self._barrier(False)
             cpu, start = time.process_time(), clock()
             while not rounds or not is_last(clock() - start >= seconds):
                 self._round()
                 rounds += 1
         except BaseException:
-            self._buffers[self._own] = _GONE  # Lets the others through every barrier.
+            self._counters[self._own] = _FAILED  # Lets the others through every barrier.
             raise
         return Slice(rounds * len(self._envs), clock() - start, time.process_time() - cpu)
 
@@ -111,11 +112,11 @@ class _BareLoop:
                 if result[2] or result[3]:
                     ended[index] = True
 
-    def _meet(self, late: bool) -> bool:
-        board = self._buffers
+    def _barrier(self, late: bool) -> bool:
+        counters = self._counters
         reached = self._reached = self._reached + 2
-        board[self._own] = reached + (late and self._own == 0)
+        counters[self._own] = reached + (late and self._own == 0)
         for other in self._others:
-            while board[other] < reached:
+            while counters[other] < reached:
                 os.sched_yield()
-        return board[0] == reached + 1
+        return counters[0] == reached + 1

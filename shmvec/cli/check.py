@@ -28,7 +28,7 @@ OK, SKIPPED = "ok", "skipped"
 
 # A reset is slow if it takes both this long and this many steps' time.
 _SLOW_RESET_SECONDS, _SLOW_RESET_STEPS = 0.02, 20
-# A line of shmvec's own tells the env's author nothing.
+# Traceback lines inside shmvec do not help the env's author.
 _OWN_FRAME = f'File "{Path(__file__).parents[1]}/'
 _STYLES = {OK: "green", SKIPPED: "dim", WARNING: "yellow", ERROR: "bold red"}
 

@@ -101,7 +101,7 @@ class Inspector:
             problem = f"the info is a {type(info).__name__} {when}"
             return self._note("results", ERROR, "info", problem, "Return a dict, even an empty one.")
         info = dict(info or {})
-        for name, value in _odd_parts(info, "info"):
+        for name, value in _pickled_parts(info, "info"):
             try:
                 WorkerCodec().dumps(value)
             except Exception as error:
@@ -139,11 +139,11 @@ def _outside(leaf: Leaf, space: Any, value: Array) -> str | None:
     return None
 
 
-def _odd_parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _pickled_parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """The parts of an info that a worker cannot put in shared memory, by the worker's own rules."""
-    odd: list[Any] = []
-    if dissect(value, [], odd, _INFO_BYTES)[0] == "dict" and odd:
+    pickled: list[Any] = []
+    if dissect(value, [], pickled, _INFO_BYTES)[0] == "dict" and pickled:
         for key, part in value.items():
-            yield from _odd_parts(part, f"{name}[{key!r}]")
-    elif odd:
-        yield name, odd[0]
+            yield from _pickled_parts(part, f"{name}[{key!r}]")
+    elif pickled:
+        yield name, pickled[0]

@@ -62,13 +62,13 @@ def load_factory(name: str) -> Callable[[], Any]:
 
 
 def load_gymnasium_factory(name: str) -> Callable[[], Any]:
-    """The same, for envs in Gymnasium's dialect. A compiled env stays bare, so that pools recognise it."""
+    """As `load_factory`, with the Gymnasium API. A compiled env stays unwrapped, so pools recognise it."""
     factory = load_factory(name)
     return factory if isinstance(factory, BlockFactory) else functools.partial(as_gymnasium, factory)
 
 
 def as_gymnasium(factory: Callable[[], Any]) -> Any:
-    """The factory's env in Gymnasium's dialect, for code that knows no other."""
+    """The factory's env with the Gymnasium API, for code that supports no other."""
     env = factory()
     try:
         return adapt(env)

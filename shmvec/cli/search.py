@@ -1,4 +1,4 @@
-"""The search behind `shmvec tune`: it climbs from a guess, in short races against the fastest so far.
+"""The search behind `shmvec tune`: hill climbing from a guess, by short comparisons with the fastest so far.
 
 It starts no process and reads no clock; a `Track` does both.
 """

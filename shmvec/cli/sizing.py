@@ -25,7 +25,7 @@ class EnvCost:
     step_seconds: float
     cpu_share: float = 1.0  #: Of that time, how much it computes rather than waits.
     import_seconds: float = 0.0  #: What the first env of a process takes beyond the others.
-    import_bytes: int = 0  #: Likewise.
+    import_bytes: int = 0  #: The same for memory.
 
     def memory(self, envs: int, processes: int = 1, forks: int = 0) -> int:
         """About the bytes that `envs` envs need, in so many fresh and so many forked processes."""

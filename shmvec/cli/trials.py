@@ -39,7 +39,7 @@ class Trials:
         self._slice, self._policy, self._start_method = slice_seconds, policy_seconds, start_method
         self._on_slice = on_slice
         self._open: dict[Setting, Guest] = {}
-        self._lateness = 1.0  # How many times as long as foreseen the last race took.
+        self._lateness = 1.0  # The last race's duration over its estimate.
         self.failures: dict[Setting, str] = {}
 
     def race(self, settings: Sequence[Setting], rounds: int) -> dict[Setting, list[float]]:

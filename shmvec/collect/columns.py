@@ -23,7 +23,9 @@ def object_array(values: Any) -> Array:
 
 
 def array_leaves(tree: Tree, batch: Any) -> list[Array]:
-    """The leaves of a batch from the engine, which has tuples for those of no fixed size."""
+    """The leaves of a stepper's batch as arrays. Its tuples, for leaves of no fixed size, become object
+    arrays.
+    """
     return [
         object_array(leaf.pick(batch)) if leaf.dtype is None else leaf.pick(batch) for leaf in tree.leaves
     ]

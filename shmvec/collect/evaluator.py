@@ -109,13 +109,13 @@ class ParameterEvaluator(TrialRunner):
             raise TypeError(f"dist must have a method sample(contexts), but is a {type(dist).__name__}")
         plan, splits = self._plan(), self._stepper.splits
         # Round the workers, so that a short wave is spread over them too.
-        seats = sorted((row, worker) for worker, envs in enumerate(splits) for row in range(len(envs)))
+        places = sorted((row, worker) for worker, envs in enumerate(splits) for row in range(len(envs)))
         params, contexts, scores = [], [], []
-        for start in range(0, n, len(seats)):
-            wave = range(start, min(start + len(seats), n))
-            seen = self._run_wave(show_context, plan, seats, [(index,) for index in wave])
+        for start in range(0, n, len(places)):
+            wave = range(start, min(start + len(places), n))
+            seen = self._run_wave(show_context, plan, places, [(index,) for index in wave])
             vectors, returned = self._draw(dist, seen)
-            scores += self._run_wave(resume, plan, seats, list(zip(wave, vectors, seen, strict=True)))
+            scores += self._run_wave(resume, plan, places, list(zip(wave, vectors, seen, strict=True)))
             params.append(vectors)
             contexts.append(returned)
         self._done += n
@@ -130,12 +130,12 @@ class ParameterEvaluator(TrialRunner):
         return Plan(self._trees, self.seed, self._done, self._common, snapshot, self._max_steps)
 
     def _run_wave(
-        self, task: Callable[..., Any], plan: Plan, seats: Sequence[tuple[int, int]], each: Sequence[Any]
+        self, task: Callable[..., Any], plan: Plan, places: Sequence[tuple[int, int]], each: Sequence[Any]
     ) -> list[Any]:
         with self._own_streams:
             jobs = [
                 start_task(self._stepper, worker, task, row, plan, *args, descriptors=plan.descriptors)
-                for (row, worker), args in zip(seats, each, strict=False)
+                for (row, worker), args in zip(places, each, strict=False)
             ]
             return finish_tasks(self._stepper, jobs)
 

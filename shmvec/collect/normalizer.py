@@ -118,11 +118,11 @@ class Normalizer:
         text, target = json.dumps(self.state_dict(), allow_nan=False), Path(path).resolve()
         # Unlike a temporary file, one in a temporary folder gets the permissions that the umask allows.
         with tempfile.TemporaryDirectory(prefix=".shmvec-", dir=target.parent) as folder:
-            with open(builder := Path(folder, target.name), "w", encoding="utf-8") as file:
+            with open(temporary := Path(folder, target.name), "w", encoding="utf-8") as file:
                 file.write(text + "\n")
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(builder, target)
+            os.replace(temporary, target)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, frozen: bool | None = None) -> Self:
@@ -182,7 +182,7 @@ class Scaling:
                 try:
                     updated[index] = stats[index].updated(columns[index])
                 except NotFiniteError as error:
-                    raise _ruinous(env_ids[error.row], leaf.name, error) from None
+                    raise _not_finite_error(env_ids[error.row], leaf.name, error) from None
             self._counted = turn, updated
 
     def scale(self, index: int, batch: Array) -> Array:
@@ -198,14 +198,16 @@ class Scaling:
             returns, kept = np.empty(rewards.shape), np.where(ended, 0.0, normalizer.gamma)
             if not (finite := np.isfinite(rewards)).all():
                 t, env = np.argwhere(~finite)[0]
-                raise _ruinous(env, "the reward", f"it is {rewards[t, env]}, which cannot be scaled")
+                raise _not_finite_error(env, "the reward", f"it is {rewards[t, env]}, which cannot be scaled")
             for t in range(len(rewards)):
                 discounted = np.add(discounted, rewards[t], out=returns[t]) * kept[t]
             if not normalizer.frozen:
                 try:
                     stats = stats.updated(returns)
                 except NotFiniteError as error:
-                    raise _ruinous(error.row % len(discounted), "the discounted return", error) from None
+                    raise _not_finite_error(
+                        error.row % len(discounted), "the discounted return", error
+                    ) from None
             rewards = np.clip(rewards / math.sqrt(stats.var + EPSILON), -self._clip, self._clip)
         if not normalizer.frozen:
             obs = {leaf.path: self._counted[1][index] for index, leaf in self.leaves.items()}
@@ -219,7 +221,7 @@ def _checked_clip(clip: Any) -> float | None:
     return None if clip in (None, math.inf) else float(clip)
 
 
-def _ruinous(env: Any, name: str, why: object) -> ValueError:
+def _not_finite_error(env: Any, name: str, why: object) -> ValueError:
     return ValueError(f"env {env}: {name}: {why}; call reset to drop the unfinished rollout")
 
 

@@ -58,9 +58,8 @@ class RolloutCollector(EnvOwner):
         self.normalizer, self._context = normalizer, context
         self._stepper = stepper = Stepper(env_fns, options, lend=False)
         self._gate, self._rings = stepper.gate, RingCache(stepper, self.horizon)
-        self._state: Start | RolloutBuilder | None = (
-            None  # Changes by single stores, so no interrupt tears it.
-        )
+        # It changes by single assignments, so an interrupt never leaves it half updated.
+        self._state: Start | RolloutBuilder | None = None
         self.num_envs = stepper.num_envs
         self.observation_space, self.action_space = stepper.specs[0][:2]
         try:

@@ -32,7 +32,7 @@ class RingCache:
         self._rings: list[RolloutRing] = []
 
     def take(self) -> RolloutRing:
-        """A ring that the caller cannot reach. One more stays in reserve, and the rest are given back."""
+        """A ring that the caller holds no array of. One other free ring is kept; the rest are released."""
         free = [each for each in self._rings if each.lease is None or each.lease.is_free()]
         free.sort(key=lambda each: each.lease is None)
         retired = [each for each in self._rings if each.lease is not None and each.lease.retired]

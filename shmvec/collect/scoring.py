@@ -75,7 +75,7 @@ def resume(session: Session, row: int, plan: Plan, index: int, vector: Array, co
     def score(env: Any) -> Score:
         if (show_context, row) in session.state:
             obs = session.state.pop((show_context, row))
-        else:  # The worker that showed it has been replaced, or the env has been used since.
+        else:  # The worker that reset the env has been replaced, or the env has been used since.
             obs = seeded_reset(env, plan.streams(index))
             if not _same(plan.trees.obs, own_obs(plan.trees.obs, obs), context):
                 raise ShmvecError(

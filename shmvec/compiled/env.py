@@ -23,7 +23,7 @@ from shmvec.envs.block import Block, EnvsFailed
 from shmvec.workers.options import check_integer
 
 _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-#: A worker pays once its share of a step takes this long. Below that, handing the rows from one
+#: A worker helps once its share of a step takes this long. Below that, moving the rows from one
 #: core's cache to another's costs what the second core saves.
 _WORKER_SECONDS = 75e-6
 _PROBE_ENVS, _PROBE_STEPS = 1024, 6

@@ -30,7 +30,7 @@ def group(rows: Array, runs: Array) -> int:
 def set_aside(
     runs: Array, phases: Array, elapsed: Array, rewards: Array, terminated: Array, acting: Array, due: Array
 ) -> tuple[int, int]:
-    """Answer for the envs that take no action in this step.
+    """Write the results of the envs that take no action in this step.
 
     Writes the runs of the others to `acting`, and the rows to be reset to `due`. Returns the count of each.
     """

@@ -43,7 +43,7 @@ def names_of(records: Array) -> list[str]:
 
 
 def assign(records: Array, row: int, name: str, value: Any) -> None:
-    """Set one field. Floats may round; any other value must survive, and none is broadcast."""
+    """Set one field. Floats may round; any other change of value is an error, and nothing is broadcast."""
     column, array = records[name], np.asarray(value)
     if array.shape == column.shape[1:] and array.dtype.kind in "biuf":
         with np.errstate(invalid="ignore"):

@@ -23,7 +23,7 @@ from shmvec.errors import ShmvecError
 
 # What comes from these changes only with the versions of Python, numba and numpy.
 _LIBRARIES = {"builtins", "cmath", "math", "_operator", "operator", "numba", "numpy"}
-# shmvec's own share of every kernel. numba itself watches loops.py.
+# shmvec's code that goes into every kernel. numba itself watches loops.py.
 _SOURCES = "kernels.py", "streams.py", "trig.py"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, numba.types.Type)
 # Stands for a value whose effect on compiled code cannot be told from the outside. The walk goes on past

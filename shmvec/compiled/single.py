@@ -65,7 +65,7 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         return f"this compiled env has no field {name!r}; it has {', '.join(known)}"
 
     def _columns(self, dtype: Any = bool, shape: Any = ()) -> Array:
-        """Kernels index by row, so this reaches as far as this env's. Only that row is touched."""
+        """An array with rows up to this env's, since kernels index by row. Only that row is used."""
         return np.empty((self._row + 1, *shape), dtype)
 
     def _observe(self) -> Any:

@@ -32,7 +32,7 @@ class RunningStats:
 
     count: int
     mean: Array  #: float64, in the shape of one sample.
-    squares: Array  #: Likewise: the sum of squared distances from the mean.
+    squares: Array  #: float64, in that shape: the sum of squared distances from the mean.
 
     @classmethod
     def empty(cls, shape: tuple[int, ...] = ()) -> Self:

@@ -1,1 +1,1 @@
-"""Env dialects, and the blocks that step envs into given arrays."""
+"""Adapters for each env API, and the blocks that step envs into given arrays."""

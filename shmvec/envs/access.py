@@ -1,4 +1,4 @@
-"""Ways to reach an env's attributes through its wrappers. They run in the worker, with the env first."""
+"""Gets, sets and calls an env's attributes through its wrappers. These run in the worker."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from inspect import getattr_static

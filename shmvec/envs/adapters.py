@@ -1,4 +1,4 @@
-"""Makes an env of any dialect look like a Gymnasium env. docs/envs.md has the rules."""
+"""Makes an env of any supported API look like a Gymnasium env. docs/envs.md has the rules."""
 
 import inspect
 import numbers
@@ -28,7 +28,7 @@ class SeedIgnored(UserWarning):
 
 
 def adapt(env: Any) -> Any:
-    """`env` itself if it is a Gymnasium env, so that the common case pays for no layer."""
+    """A Gymnasium env for `env`: an adapter, or `env` itself if it is one, which adds no cost to a step."""
     if advice := _belongs_elsewhere(env):
         raise MismatchError(f"the factory returned {advice}")
     if _has(env, "reset", "step"):
@@ -49,7 +49,7 @@ def is_embodied(env: Any) -> bool:
     if isinstance(env, gymnasium.Env):
         return False
     observed = lookup(env, "obs_space")
-    # embodied's wrappers may forward a `reset`, and an env of another dialect may have a dict of that name.
+    # embodied's wrappers may forward a `reset`, and an env of another API may have a dict of that name.
     if _has(env, "reset"):
         return isinstance(observed, Mapping) and "is_first" in observed
     return isinstance(observed, Mapping) or isinstance(lookup(env, "act_space"), Mapping)
@@ -90,8 +90,9 @@ def lookup(env: Any, name: str, default: Any = None) -> Any:
 
 
 class Adapter(gymnasium.Env[Any, Any]):
-    """A Gymnasium env in front of `env`. Attributes are read from and written to `env`, so that
-    `get_attr` and `set_attr` work as if this layer were not there."""
+    """A Gymnasium env around `env`. Attributes are read from and written to `env`, so that `get_attr` and
+    `set_attr` work as if this layer were not there.
+    """
 
     env: Any
 
@@ -159,7 +160,7 @@ class _Foreign(Adapter):
 
 
 class GymEnv(_Foreign):
-    """Any version of gym, and hand-written envs. Wrappers hide which it is, so what comes back decides."""
+    """Adapts any version of gym, and hand-written envs. It tells the version by what the env returns."""
 
     def __init__(self, env: Any, *env_spaces: spaces.Space[Any]) -> None:
         super().__init__(env, *env_spaces)
@@ -202,7 +203,7 @@ def _has(env: Any, *names: str) -> bool:
 
 
 def _reset_takes(env: Any, keyword: str) -> bool:
-    """Wrappers that pass on `**kwargs` leave the answer to what they wrap."""
+    """Whether `reset` takes this keyword. For a wrapper that passes on `**kwargs`, the inner env decides."""
     for layer in layers(env):
         try:
             parameters = inspect.signature(layer.reset).parameters
@@ -256,7 +257,7 @@ def _belongs_elsewhere(env: Any) -> str | None:
 
 
 def _what_it_lacks(env: Any) -> str:
-    # Whichever pair it has half of is the likeliest to be meant.
+    # If it has one attribute of a pair, the other is probably the one that is missing.
     pair = max((_SPACES, _SPECS, _DIMS), key=lambda names: sum(_has(env, name) for name in names))
     missing = [name for name in ("reset", "step", *pair) if not _has(env, name)]
     return (

@@ -45,21 +45,21 @@ class EnvsFailed(Exception):
 
 @dataclass
 class BlockBuffers:
-    """The rows of the board that a block writes, and what the client asked of it."""
+    """A block's rows of the `StepBuffers`, and the settings that the caller chose for it."""
 
     obs: Tree
     actions: Tree
     autoreset_mode: str
     info: RecordWriter
     final_info: RecordWriter  #: Under SameStep, of each env whose episode ended.
-    final_obs: RecordWriter  #: Likewise.
+    final_obs: RecordWriter  #: Also only under SameStep.
     reward_is_float32: Any  #: None, or a memoryview of k bools: whether each env's reward was a float32.
     running: memoryview  #: One word: the row in progress, for the report if the worker dies or hangs.
     #: Observations of no fixed size that the worker has yet to send: leaf index -> row -> value.
     pickled_obs: dict[int, dict[int, Any]] = field(default_factory=dict)
-    #: If set, it is told the row of each env that has just been reset, and the start in `perf_counter_ns`.
+    #: Called after each env's reset, with its row and the reset's start time in `perf_counter_ns`.
     on_reset: Callable[[int, int], None] | None = None
-    #: If set, it is given what envs raised, by row, and when. It rebuilds them, or raises `EnvsFailed`.
+    #: Called with exceptions by row and the phase that raised. It rebuilds the envs or raises `EnvsFailed`.
     on_errors: Callable[[Mapping[int, BaseException], str], None] | None = None
 
 
@@ -76,7 +76,7 @@ class SlotView:
         self.terminated = slot.terminated[envs]  #: bool [k]
         self.truncated = slot.truncated[envs]  #: bool [k]
         self._count = len(self.rewards)
-        self._odd = buffers.pickled_obs
+        self._pickled_obs = buffers.pickled_obs
         self._leaves = [
             (index, leaf, leaf.dtype, column, _memory(column), _spans(self._count, leaf.shape))
             for index, (leaf, column) in enumerate(zip(buffers.obs.leaves, self.obs, strict=True))
@@ -89,7 +89,7 @@ class SlotView:
         for index, leaf, dtype, column, memory, spans in self._leaves:
             values = _pick_all(leaf, rows, observations) if leaf.path else observations
             if column is None:
-                self._odd.setdefault(index, {}).update(zip(rows, values, strict=True))
+                self._pickled_obs.setdefault(index, {}).update(zip(rows, values, strict=True))
                 continue
             try:
                 # The memoryview checks each one as it copies, but is slow at strides.
@@ -160,7 +160,7 @@ def _spans(count: int, shape: tuple[int, ...]) -> list[slice]:
 
 
 def for_each_env(function: Callable[[Any], Any], rows: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    """Map `function` over the envs' values, blaming each env for which it raises."""
+    """Map `function` over the envs' values. What it raises is collected by row, in an `EnvsFailed`."""
     results, errors = [], dict[int, BaseException]()
     for row, value in zip(rows, values, strict=True):
         try:
@@ -186,7 +186,7 @@ def _pick_all(leaf: Leaf, rows: Sequence[int], observations: Sequence[Any]) -> S
 
 def _convert(leaf: Leaf, column: Array, rows: Sequence[int], values: Sequence[Any]) -> None:
     if _is_small(column):
-        with contextlib.suppress(TypeError, ValueError):  # Going env by env then finds who is at fault.
+        with contextlib.suppress(TypeError, ValueError):  # Going env by env then finds the one at fault.
             batch = np.array(values)
             # Mixed integers can turn into floats on the way, and lose digits.
             if batch.shape[1:] == leaf.shape and batch.dtype.kind == column.dtype.kind:
@@ -243,4 +243,4 @@ class BlockFactory(Protocol):
         """The block for these env indices."""
 
     def default_workers(self, num_envs: int, cores: int) -> int:
-        """How many workers pay for themselves; 0 if none does."""
+        """How many workers make stepping faster; 0 if it is fastest in the caller's process."""

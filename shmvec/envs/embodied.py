@@ -30,7 +30,7 @@ class Irregular(NamedTuple):
 
 
 def as_embodied(env: Any) -> Any:
-    """An `EmbodiedEnv` for an env of any dialect. A server's embodied envs are such already."""
+    """An `EmbodiedEnv` for an env of any supported API. A server's embodied envs are wrapped already."""
     if isinstance(acted := lookup(env, "action_space"), spaces.Dict) and IRREGULAR in acted.spaces:
         return env
     return EmbodiedEnv(env if is_embodied(env) else GymnasiumAsEmbodied(adapt(env)))
@@ -42,7 +42,7 @@ def spaces_of(adapter: "EmbodiedEnv") -> list[dict[str, Any]]:
 
 
 def specs_of(adapter: "EmbodiedEnv") -> list[dict[str, "Spec"]]:
-    """The same as plain records, which can leave a server."""
+    """The env's `obs_space` and `act_space` as plain records, which a server can send."""
 
     def spec(x: Any) -> Spec:
         return Spec(np.dtype(x.dtype), tuple(x.shape), getattr(x, "low", None), getattr(x, "high", None))
@@ -51,10 +51,10 @@ def specs_of(adapter: "EmbodiedEnv") -> list[dict[str, "Spec"]]:
 
 
 class EmbodiedEnv(Adapter):
-    """Shows a block an embodied env as one that never ends, since it does its own resets.
+    """Adapts an embodied env for a block. Its episodes never end, since it does its own resets.
 
-    The observation has the keys of `obs_space`, but for scalar logs, which may come and go.
-    All other keys are the info.
+    The observation has the keys of `obs_space`, except scalar logs, which may be absent in some steps. All
+    other keys are the info.
     """
 
     def __init__(self, env: Any) -> None:
@@ -71,7 +71,7 @@ class EmbodiedEnv(Adapter):
         super().__init__(env, spaces.Dict(fixed), spaces.Dict([*actions.items()]), _fixed=set(dict(fixed)))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        """Only the replacement of a lost worker calls this. The dialect has no seeds."""
+        """Called only after a restart. The seed is ignored, since embodied envs take none."""
         zeros = {key: np.zeros(space.shape, space.dtype)[()] for key, space in self.env.act_space.items()}
         obs, *_, info = self.step(zeros | {"reset": np.True_, IRREGULAR: None})
         return obs, info

@@ -145,7 +145,7 @@ class PythonBlock:
 
     def restore_one(self, row: int, seed: int) -> None:
         options = copy.deepcopy(self._kept_options.get(row))
-        with warnings.catch_warnings(action="ignore", category=SeedIgnored):  # Nobody asked for it.
+        with warnings.catch_warnings(action="ignore", category=SeedIgnored):  # The user gave no seed.
             obs, *_, info = self._reset(row, seed=seed, options=options)
         self._observations[row] = obs
         self._steps[row] = self._report_restart(row, obs, {**(info or {}), "restarted": True})

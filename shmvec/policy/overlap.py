@@ -12,7 +12,7 @@ from shmvec.buffers.tree import Array
 def keeping_views(arrays: Sequence[Array]) -> list[Any]:
     """What to pickle in place of `arrays`, so that those that share memory still do once they are loaded.
 
-    Pickle alone parts them, and a write to one would no longer reach the others.
+    Plain pickling gives each its own memory, so a write to one would no longer show in the others.
     """
     result: list[Any] = list(arrays)
     for members, low, high in _overlapping(arrays):

@@ -19,7 +19,7 @@ _tensor_state = operator.attrgetter("requires_grad", "shape", "dtype")
 
 
 class Watch:
-    """Notes all state under `roots`. If any of it cannot be seen, it never calls that unchanged."""
+    """Records all state under `roots`. If some of it cannot be inspected, it always reports a change."""
 
     def __init__(self, roots: Iterable[Any], code: Iterable[Any]) -> None:
         """The functions, classes and modules in `code` count as constants."""

@@ -70,7 +70,9 @@ def dial(name: str, timeout: float) -> socket.socket:
 
 @contextlib.contextmanager
 def listening(name: str) -> Iterator[socket.socket]:
-    """Hold a name. A lock decides who has it: that ends with its process, as a socket's file does not."""
+    """Listen under a name. A file lock decides who has it, since a lock ends with its process and a socket
+    file stays.
+    """
     file = f"{check_name(name)}.sock"
     with _opened(create=True) as folder, _locked(folder, name), linux.packet_socket() as listener:
         _remove(folder, file)

@@ -54,7 +54,7 @@ class Greeting(NamedTuple):
 
 class Answer(NamedTuple):
     version: Version
-    refusal: str  #: Empty if the wish is granted.
+    refusal: str  #: Empty if the request is accepted.
     busy: bool  #: Whether it was refused only because another trainer is attached.
     status: dict[str, Any]
 
@@ -138,14 +138,16 @@ def layout_digest() -> str:
     """
     leaves = (("a", ("array", "uint8", (3, 67))), ("b", ("object",)), ("c", ("array", "float32", ())))
     tree = Tree(("dict", leaves), "sample")
-    board, ring = StepBuffers(tree, tree, 5), Ring(tree, 5, 3)
-    board.actions.write({"a": np.ones((5, 3, 67), "<i2"), "b": None, "c": np.ones(5, "<f4")}, slice(None), 5)
+    buffers, ring = StepBuffers(tree, tree, 5), Ring(tree, 5, 3)
+    buffers.actions.write(
+        {"a": np.ones((5, 3, 67), "<i2"), "b": None, "c": np.ones(5, "<f4")}, slice(None), 5
+    )
     schema = Schema(dissect({"a": 1, "b": (0.5, np.int8(1), None), "c": np.ones(2), "d": ""}, [], [], 64))
     facts = [
         {name: value for name, value in vars(protocol).items() if name.isupper() and type(value) is int},
         protocol.destination(3, 5, 7),
-        [[list(arena.offsets.items()), len(arena.memory)] for arena in (board.arena, ring.arena)],
-        hashlib.sha256(board.arena.memory).hexdigest(),
+        [[list(arena.offsets.items()), len(arena.memory)] for arena in (buffers.arena, ring.arena)],
+        hashlib.sha256(buffers.arena.memory).hexdigest(),
         [schema.id, schema.struct.format, EnvSpec._fields],
     ]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Answers greetings, in threads, so that a server which is loading envs can still say so."""
+"""Answers handshakes in threads, so that a server which is loading envs can still report that."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from shmvec.ipc.channel import Channel, wait_readable
 from shmvec.server import handshake
 from shmvec.server.handshake import Answer, BadHandshake, Version
 
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _DYING_SECONDS = 0.5  # A trainer that has just been killed keeps its connection for a moment.
 
 log = logging.getLogger("shmvec")
@@ -41,7 +41,7 @@ class Trainer(NamedTuple):
 
 
 class Listener:
-    """Lets in one trainer at a time, and tells anyone of the same user how things stand."""
+    """Admits one trainer at a time, and gives the server's status to any process of the same user."""
 
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status, self._version = status, Version.own()
@@ -80,7 +80,7 @@ class Listener:
             try:
                 threading.Thread(target=self._greet, args=listener.accept()[:1], daemon=True).start()
             except (OSError, RuntimeError):  # Out of descriptors or threads, until some callers time out.
-                shut.wait(_LOOK_SECONDS)
+                shut.wait(_POLL_SECONDS)
 
     def _greet(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):  # The caller has gone, or says nothing.
@@ -116,7 +116,7 @@ class Listener:
             if time.monotonic() > deadline:
                 held = f"{holder} has been attached for {time.monotonic() - holder.since:.0f} s"
                 return self._answer(connection, f"{held}, and it takes one trainer at a time", busy=True)
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def _present(self) -> Trainer | None:
         return None if self._holder is None or self._holder.has_left() else self._holder

@@ -55,8 +55,9 @@ class Foreign:
 
 
 class ServerCodec:
-    """For a server and its workers. What cannot cross becomes a `Foreign`: an odd entry in an info or
-    in an env's metadata must not make the env unusable."""
+    """For a server and its workers. A value that cannot be encoded becomes a `Foreign`, so that one such
+    entry in an info or in an env's metadata does not make the env unusable.
+    """
 
     def dumps(self, value: Any) -> bytes:
         return _Writer(_approximate).payload(value)
@@ -66,7 +67,7 @@ class ServerCodec:
 
 
 class TrainerCodec:
-    """For a trainer. An env gets exactly what was sent, so what cannot cross is an error."""
+    """For a trainer. An env must get exactly what was sent, so a value that cannot be encoded is an error."""
 
     def __init__(self, offered: Mapping[str, int], advice: str = "") -> None:
         """`offered` are the server's calls, and `advice` is what to do if it lacks one."""

@@ -1,4 +1,4 @@
-"""The server process: holds a name and a fleet, and attends to one trainer after another."""
+"""The server process: holds a name and the workers, and serves one trainer after another."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ from shmvec.workers import faults
 from shmvec.workers.factories import Factory
 from shmvec.workers.options import Options
 
-_LOOK_SECONDS = 0.1  # How soon a worker's death is noticed.
+_POLL_SECONDS = 0.1  # How soon a worker's death is noticed.
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 log = logging.getLogger("shmvec")
@@ -61,7 +61,7 @@ class Server:
     def _serve(self, served: ServedWorkers) -> None:
         repairing = True  # After a failure it waits for a trainer, rather than try without end.
         while not self._stopping:
-            if trainer := self._listener.next_trainer(_LOOK_SECONDS):
+            if trainer := self._listener.next_trainer(_POLL_SECONDS):
                 self._attend(trainer, served)
                 served.recall()
                 repairing = True
@@ -75,12 +75,12 @@ class Server:
     def _attend(self, trainer: Trainer, served: ServedWorkers) -> None:
         try:
             log.info("%s has attached", trainer)
-            visit = ClientSession(trainer.channel, served, self._options)
+            session = ClientSession(trainer.channel, served, self._options)
             while not self._stopping:
-                if wait_readable([trainer.channel], _LOOK_SECONDS):
-                    visit.answer_next()
+                if wait_readable([trainer.channel], _POLL_SECONDS):
+                    session.answer_next()
                 else:
-                    visit.report_deaths()
+                    session.report_deaths()
         except ChannelClosed:
             log.info("%s has left", trainer)
         except Exception as error:

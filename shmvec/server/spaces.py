@@ -10,7 +10,7 @@ from shmvec.errors import ShmvecError
 
 
 class ForeignSpace(Space[Any]):
-    """Stands in for a custom space, whose class stays in the server. Its values still cross."""
+    """Stands in for a custom space, whose class stays in the server. Its values can still be sent."""
 
     def __init__(self, type_name: str, text: str, shape: tuple[int, ...] | None, dtype: Any) -> None:
         super().__init__(shape, dtype)

@@ -1,1 +1,1 @@
-"""Translations of the engine into the interfaces that trainers expect."""
+"""The vector env classes, which present a stepper through the interfaces that trainers expect."""

@@ -129,7 +129,7 @@ class Driver(StepperOwner):
             steps: Transitions, summed over all envs.
             episodes: Episodes that end.
         """
-        self._announce()
+        self._run_callbacks()
         while steps > 0 or episodes > 0:
             episodes -= self._step(policy)
             steps -= self.length
@@ -138,15 +138,15 @@ class Driver(StepperOwner):
         spaces = self._spaces[1].items()
         self.acts: Columns = {key: np.zeros((self.length, *x.shape), x.dtype) for key, x in spaces}
         self.acts["reset"] = np.ones(self.length, bool)
-        #: A step that the policy has yet to answer. It outlasts an error, so that no transition is lost.
-        self._unanswered: tuple[Columns, Columns] | None = None
+        #: Observations and logs that the policy has yet to act on. Kept after an error, so none is lost.
+        self._pending_obs: tuple[Columns, Columns] | None = None
         #: Callbacks not yet run for the last step, as ((env, transition), callback).
         self._pending_calls: Iterable[Any] = ()
 
     def _step(self, policy: Policy) -> int:
         """Returns how many episodes ended."""
         try:
-            obs, logs = self._unanswered = self._unanswered or self._observe()
+            obs, logs = self._pending_obs = self._pending_obs or self._observe()
         except BaseException:
             self._begin_episodes()  # The envs may have stepped unseen, and an episode must have no gap.
             raise
@@ -162,13 +162,13 @@ class Driver(StepperOwner):
                 column[last] = np.zeros((), column.dtype)
         calls: Iterable[Any] = ()
         if self.callbacks:
-            patchy = any(type(column) is list for column in logs.values())
-            transitions = _transitions(obs | actions | outputs | logs, self.length, patchy)
+            some_absent = any(type(column) is list for column in logs.values())
+            transitions = _transitions(obs | actions | outputs | logs, self.length, some_absent)
             calls = itertools.product(enumerate(transitions), self.callbacks)
         actions["reset"] = last
-        # Python runs no signal handler between these stores, so the step is either unanswered or announced.
-        self.carry, self.acts, self._unanswered, self._pending_calls = carry, actions, None, calls
-        self._announce()
+        # No signal handler runs between these stores, so either the policy or the callbacks are still due.
+        self.carry, self.acts, self._pending_obs, self._pending_calls = carry, actions, None, calls
+        self._run_callbacks()
         return ended
 
     def _observe(self) -> tuple[Columns, Columns]:
@@ -228,7 +228,7 @@ class Driver(StepperOwner):
             )
         return column
 
-    def _announce(self) -> None:
+    def _run_callbacks(self) -> None:
         kwargs = self.kwargs
         for (env, transition), callback in self._pending_calls:
             callback(transition, env, **kwargs)
@@ -239,15 +239,15 @@ class KeyClash(ValueError, AssertionError):
     """embodied's Driver asserts here."""
 
 
-def _transitions(columns: Columns, length: int, patchy: bool) -> list[Columns]:
+def _transitions(columns: Columns, length: int, some_absent: bool) -> list[Columns]:
     # Not strict: running an array's iterator to its end costs an exception.
     rows = [dict(zip(columns, row)) for row in itertools.islice(zip(*columns.values()), length)]  # noqa: B905
-    return [{key: x for key, x in row.items() if x is not _ABSENT} for row in rows] if patchy else rows
+    return [{key: x for key, x in row.items() if x is not _ABSENT} for row in rows] if some_absent else rows
 
 
 def _other_keys(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> list[dict[str, Any]]:
     infos = tables.info.values(rows)
-    if 1 in truncated.tobytes():  # Only a restart truncates here, and `is_first` tells of that.
+    if 1 in truncated.tobytes():  # Only a restart truncates here, and `is_first` reports it.
         for env in truncated.nonzero()[0]:
             del infos[env]["restarted"]
     return infos

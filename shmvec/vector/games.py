@@ -1,7 +1,7 @@
-"""An engine of PettingZoo parallel envs, and its results agent by agent.
+"""A stepper of PettingZoo parallel envs, and its results agent by agent.
 
-MultiAgentVecEnv and its two views each present these in their own way. With N envs of A possible agents,
-a *row* is one agent of one env: `env * A + position in possible_agents`.
+MultiAgentVecEnv and its two views each present these in their own way. With N envs of A possible agents, a
+*row* is one agent of one env: `env * A + position in possible_agents`.
 """
 
 import functools
@@ -41,7 +41,7 @@ class Round(NamedTuple):
     rewards: Array  #: float64 [N, A]
     terminated: Array  #: bool [N, A]
     truncated: Array  #: bool [N, A]
-    over: Array  #: bool [N]: whose episode ended.
+    over: Array  #: bool [N]: whether the env's episode ended.
     infos: dict[int, Info]  #: By row; empty ones are left out.
     endings: dict[int, Ending]  #: By row.
 
@@ -55,7 +55,7 @@ class Games:
                 'autoreset_mode must be "SameStep" or "NextStep" for multi-agent envs, '
                 f"not {autoreset_mode!r}"
             )
-        if not isinstance(env_fns, Supervision):  # A server has joined its envs itself.
+        if not isinstance(env_fns, Supervision):  # A server's envs are `JointEnv`s already.
             env_fns = [functools.partial(JointEnv.build, factory) for factory in check_factories(env_fns)]
         self.stepper = stepper = Stepper(env_fns, options, autoreset_mode=autoreset_mode, read_infos=_read)
         self.num_envs = stepper.num_envs
@@ -140,7 +140,7 @@ class Games:
         return Round(joint["agents"], rewards, terminated, truncated, ended | restarted, by_row, endings)
 
     def _by_row(self, infos: Iterable[tuple[int, Info]]) -> dict[int, Info]:
-        """Each agent's own info, over the entries that name no agent, such as "restarted"."""
+        """Each agent's own info, merged over the entries that name no agent, such as "restarted"."""
         rows = {}
         for env, info in infos:
             if info:

@@ -174,13 +174,18 @@ class MultiAgentVecEnv(EnvOwner):
     def _infos(self, result: Round) -> dict[Any, Info]:
         agents = self._games.agents
         endings = {row: ending for row, ending in result.endings.items() if ending.observed}
-        parts = zip(agents, _deal(result.infos, len(agents)), _deal(endings, len(agents)), strict=True)
+        parts = zip(
+            agents,
+            _split_by_agent(result.infos, len(agents)),
+            _split_by_agent(endings, len(agents)),
+            strict=True,
+        )
         return {agent: vector_infos(infos, ends, self.num_envs) for agent, infos, ends in parts}
 
 
-def _deal(by_row: Mapping[int, Any], num_agents: int) -> list[dict[int, Any]]:
+def _split_by_agent(by_row: Mapping[int, Any], num_agents: int) -> list[dict[int, Any]]:
     """For each agent, its values by env."""
-    hands: list[dict[int, Any]] = [{} for _ in range(num_agents)]
+    by_agent: list[dict[int, Any]] = [{} for _ in range(num_agents)]
     for row, value in by_row.items():
-        hands[row % num_agents][row // num_agents] = value
-    return hands
+        by_agent[row % num_agents][row // num_agents] = value
+    return by_agent

@@ -41,7 +41,7 @@ class PlainVecEnv(EnvOwner):
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Unpack[PoolOptions]) -> None:
         self._stepper = stepper = wrapping_stepper(
-            env_fns, as_flat, options, read_infos=_cut_short, equal_spaces=()
+            env_fns, as_flat, options, read_infos=_truncated_final_obs, equal_spaces=()
         )
         self.n = stepper.num_envs
         self.obs_dim: int = stepper.obs_tree.leaves[0].shape[0]
@@ -116,7 +116,7 @@ def _flat_step(step: Callable[[Any], Step], flatten: Callable[[Any], Any] | None
     return flat_step
 
 
-def _cut_short(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> dict[int, Array]:
+def _truncated_final_obs(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> dict[int, Array]:
     if 1 not in truncated.tobytes():
         return {}
     envs = (truncated & ~terminated).nonzero()[0]

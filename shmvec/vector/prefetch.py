@@ -21,7 +21,7 @@ from shmvec.workers.session import Session
 
 
 class _Layout(NamedTuple):
-    """What the answers are like. The first one sets it."""
+    """The type, dtype and shape of the method's results, as the first result had them."""
 
     kind: type
     dtype: np.dtype[Any]
@@ -38,7 +38,7 @@ class _Layout(NamedTuple):
 
     def arena(self, num_envs: int, descriptor: Descriptor | None = None) -> Arena:
         fields: dict[str, Any] = {
-            "wanted": ((1,), bool),  # The parent's word, written before each step.
+            "wanted": ((1,), bool),  # Set by the parent before each step.
             "fits": ((num_envs,), bool),
             "answers": ((num_envs, *self.shape), self.dtype),
         }

@@ -1,4 +1,4 @@
-"""Engines for the fronts that see each env through an adapter of their own."""
+"""Steppers for the vector env classes that put an adapter of their own around each env."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -20,10 +20,10 @@ Wrap = Callable[[Any], Any]
 def wrapping_stepper(
     env_fns: Iterable[Factory] | Supervision, wrap: Wrap, options: Mapping[str, Any], **settings: Any
 ) -> Stepper:
-    """An engine that steps `wrap(env)` for each env. `settings` are those of `Stepper`.
+    """A stepper for `wrap(env)` of each env. `settings` are those of `Stepper`.
 
-    A server's envs are built already, and are wrapped only until this engine hangs up. The spaces of
-    the adapter must then follow from those of the env.
+    A server's envs are built already, and stay wrapped only until this stepper disconnects. The adapter's
+    spaces must then depend only on the env's spaces.
     """
     if not isinstance(env_fns, Supervision):
         factories = [functools.partial(_build, wrap, factory) for factory in check_factories(env_fns)]
@@ -39,7 +39,7 @@ def wrapping_stepper(
 
 
 def wrap_session(session: Session, wrap: Wrap) -> None:
-    """The worker keeps its own block, so the next session finds the envs bare."""
+    """Wrap the envs for this session only. The worker keeps the unwrapped block for the next one."""
     if not isinstance(session.block, PythonBlock):
         raise UsageError("a server's compiled envs cannot be wrapped; attach as ShmVectorEnv or Pool")
     bare = session.block

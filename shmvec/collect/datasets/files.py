@@ -67,8 +67,8 @@ def read_metadata(data: Path) -> dict[str, Any]:
 
 def write_metadata(data: Path, metadata: dict[str, Any]) -> None:
     ours = {"format": FORMAT, "version": VERSION, "checksum": _seal(metadata)}
-    with replacing(data / METADATA) as builder:
-        builder.write_text(json.dumps(metadata | {"shmvec": ours}))
+    with replacing(data / METADATA) as temporary:
+        temporary.write_text(json.dumps(metadata | {"shmvec": ours}))
 
 
 def read_index(data: Path, count: int) -> list[str]:
@@ -93,14 +93,14 @@ def check_shard(file: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """A draft to write. It then takes the place of `file`, whole and on the disk, or not at all."""
-    builder = file.with_name("draft.tmp")
+    """Yields a temporary path to write. That file is then flushed to disk, and atomically replaces `file`."""
+    temporary = file.with_name("draft.tmp")
     try:
-        yield builder
-        flush(builder)
-        builder.replace(file)
+        yield temporary
+        flush(temporary)
+        temporary.replace(file)
     finally:
-        builder.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     flush(file.parent)
 
 

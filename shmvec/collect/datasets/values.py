@@ -1,4 +1,4 @@
-"""Infos and ids as JSON that keeps their types. Unlike a pickle, it is safe to read from a stranger."""
+"""Infos and ids as JSON that keeps their types. Unlike a pickle, it is safe to read from any source."""
 
 import base64
 import json

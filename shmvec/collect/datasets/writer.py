@@ -141,8 +141,8 @@ class DatasetWriter:
             "total_steps": 0,
         }
         (self._data / files.SHARDS).mkdir(exist_ok=True)
-        with files.replacing(self._data / files.INDEX) as builder:
-            h5py.File(builder, "w", libver=files.LIBVER).close()
+        with files.replacing(self._data / files.INDEX) as temporary:
+            h5py.File(temporary, "w", libver=files.LIBVER).close()
         files.write_metadata(self._data, metadata)
         files.flush(self.path)
         files.flush(self.path.parent)
@@ -172,11 +172,11 @@ class DatasetWriter:
                 episodes.store(file.create_group(name), first + offset, Fragment.concat(pieces))
                 steps += sum(map(len, pieces))
         shard = files.shard_name(first, content.getbuffer())
-        with files.replacing(self._data / shard) as builder:
-            builder.write_bytes(content.getbuffer())
-        with files.replacing(self._data / files.INDEX) as builder:
-            shutil.copyfile(self._data / files.INDEX, builder)
-            with h5py.File(builder, "a", libver=files.LIBVER, locking=False) as index:
+        with files.replacing(self._data / shard) as temporary:
+            temporary.write_bytes(content.getbuffer())
+        with files.replacing(self._data / files.INDEX) as temporary:
+            shutil.copyfile(self._data / files.INDEX, temporary)
+            with h5py.File(temporary, "a", libver=files.LIBVER, locking=False) as index:
                 for stale in range(first, len(index)):  # Linked by a writer that never committed them.
                     del index[f"episode_{stale}"]
                 for name in names:

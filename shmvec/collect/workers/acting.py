@@ -16,7 +16,7 @@ from shmvec.policy.torch_policies import TorchPolicy
 
 
 def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> tuple[Any, dict[str, Array]]:
-    """The actions [count, ...] and the extras for `obs`, in arrays that the policy cannot reach."""
+    """The actions [count, ...] and the extras for `obs`, as copies that the policy cannot change later."""
     if is_torch_module(policy):
         answer = forward(policy, obs, keep_integers=True)
     elif isinstance(policy, TorchPolicy):  # It takes one observation at a time.

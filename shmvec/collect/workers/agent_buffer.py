@@ -1,4 +1,4 @@
-"""One agent across the envs of a worker: where it stands, and the steps that it has taken."""
+"""One agent across the envs of a worker: its current observations, and the steps that it has taken."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -24,8 +24,8 @@ class AgentBuffer:
         self._infos: list[dict[Any, Any]] = []
         self._finals: list[list[Any]] = [[] for _ in range(count)]
 
-    def face(self, rows: Array, obs: Any) -> None:
-        """The agent is to act on `obs` in these envs."""
+    def observe(self, rows: Array, obs: Any) -> None:
+        """Store `obs` as what the agent acts on next in these envs."""
         self.alive[rows] = True
         put_rows(self.obs, rows, obs)
 

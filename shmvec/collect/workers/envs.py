@@ -1,4 +1,4 @@
-"""A worker's envs: an engine, seen agent by agent. A single-agent env has the one agent None."""
+"""A worker's envs: a stepper whose results are split by agent. A single-agent env has the one agent None."""
 
 import copy
 import functools
@@ -21,14 +21,14 @@ from shmvec.stepping.stepper import Stepper
 
 
 class View(NamedTuple):
-    """What an agent faces in n envs."""
+    """An agent's next observations in n envs."""
 
     obs: Any  #: [n, ...]
     alive: Array  #: bool [n]: whether it is to act.
 
 
 class Outcome(NamedTuple):
-    """What a step of n envs brought an agent. It counts only where the agent acted."""
+    """An agent's results from a step of n envs. A row is valid only where the agent acted."""
 
     obs: Any  #: [n, ...], never that of a reset.
     rewards: Array
@@ -166,7 +166,7 @@ class _Recipe(NamedTuple):
 
 
 class _Hosted(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Keeps what the user's creator returned within reach, beneath whatever was put around it."""
+    """Holds the env that the user's creator returned, so that it can be found under shmvec's wrappers."""
 
     def __init__(self, env: Any, created: Any, context: EnvContext, agents: list[Hashable] | None) -> None:
         super().__init__(env)

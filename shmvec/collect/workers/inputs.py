@@ -1,4 +1,4 @@
-"""Where the fragments of a set come from in place of its envs."""
+"""The option `input`: sources of fragments other than the set's envs."""
 
 import dataclasses
 import math

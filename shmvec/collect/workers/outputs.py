@@ -20,7 +20,7 @@ class Outputs:
     def __init__(self) -> None:
         self._writers: dict[Hashable, DatasetWriter] = {}
         self.pending: list[Fragment] = []  #: Sampled, but not yet returned to the user.
-        #: By policy id: its writer's count of writes before `pending`; None if the writer has refused that.
+        #: By policy id: its writer's count of writes before `pending`; None if it has refused them.
         self._writes_before: dict[Hashable, int | None] = {}
 
     def open(self, path: str | os.PathLike[str], spaces: Spaces, several: bool, infos: bool) -> None:

@@ -15,7 +15,7 @@ from shmvec.collect.workers.envs import Outcome, View, WorkerEnvs
 from shmvec.collect.workers.metrics import EpisodeRecord, Metrics
 from shmvec.collect.workers.settings import Settings
 
-#: What an agent did in a step: where among the stepping envs, on which observations, and the policy's answer.
+#: An agent's part in a step: its positions among the stepping envs, observations, actions and extras.
 Move = tuple[Array, Any, Any, dict[str, Array]]
 
 
@@ -40,13 +40,13 @@ class Run:
         self._settings, self._envs, self._buffers = settings, envs, buffers
         self._metrics, self._callbacks = metrics, callbacks
         self._action_trees = {agent: Tree(shape_of(pair[1]), "action") for agent, pair in envs.spaces.items()}
-        self._teams: dict[Hashable, list[AgentBuffer]] = {}
+        self._buffers_by_policy: dict[Hashable, list[AgentBuffer]] = {}
         for buffer in buffers:
-            self._teams.setdefault(buffer.policy_id, []).append(buffer)
+            self._buffers_by_policy.setdefault(buffer.policy_id, []).append(buffer)
         self._episode_ids = np.array(seeds, np.int64) << 32
         self._episodes: dict[int, EpisodeRecord] = {}
         self._lengths = np.zeros(envs.count, np.int64)
-        self._face(np.arange(envs.count), envs.reset(seeds))
+        self._observe(np.arange(envs.count), envs.reset(seeds))
 
     def sample(self, worker: SamplingWorker, beat: Callable[[], None]) -> tuple[list[Fragment], int]:
         """The fragments, by env and then by agent, and how many env steps they took."""
@@ -72,8 +72,8 @@ class Run:
         if len(self._episodes) < self._envs.count:
             self._begin_episodes(worker, rows)
         moves: dict[AgentBuffer, Move] = {}
-        for policy_id, team in self._teams.items():
-            moves |= self._decide(worker.policies[policy_id], team, rows)
+        for policy_id, buffers in self._buffers_by_policy.items():
+            moves |= self._call_policy(worker.policies[policy_id], buffers, rows)
         step = self._envs.step(
             rows,
             {
@@ -84,7 +84,7 @@ class Run:
         for buffer, move in moves.items():
             self._record(buffer, rows, move, step.outcomes[buffer.agent_id])
         self._lengths[rows] += 1
-        self._face(rows, step.views)
+        self._observe(rows, step.views)
         if on_step := self._callbacks.get("on_episode_step"):
             for row, info in zip(rows.tolist(), step.infos, strict=True):
                 on_step(worker, self._update(row, info))
@@ -92,14 +92,14 @@ class Run:
             self._end_episode(worker, rows.item(position), step.infos[position])
         return step.ended
 
-    def _decide(self, policy: Any, team: list[AgentBuffer], rows: Array) -> dict[AgentBuffer, Move]:
+    def _call_policy(self, policy: Any, buffers: list[AgentBuffer], rows: Array) -> dict[AgentBuffer, Move]:
         """One call of the policy, for all its agents in all these envs."""
-        acting = {buffer: where for buffer in team if len(where := buffer.alive[rows].nonzero()[0])}
+        acting = {buffer: where for buffer in buffers if len(where := buffer.alive[rows].nonzero()[0])}
         if not acting:
             return {}
         seen = [take_rows(buffer.obs, rows[where]) for buffer, where in acting.items()]
-        tree, count = self._action_trees[team[0].agent_id], sum(map(len, acting.values()))
-        answer = act(policy, team[0].policy_id, tree, join(seen), count)
+        tree, count = self._action_trees[buffers[0].agent_id], sum(map(len, acting.values()))
+        answer = act(policy, buffers[0].policy_id, tree, join(seen), count)
         moves, start = {}, 0
         for (buffer, where), obs in zip(acting.items(), seen, strict=True):
             actions, extras = take_rows(answer, slice(start, start := start + len(where)))
@@ -138,12 +138,12 @@ class Run:
         if len(last := (terminated | truncated).nonzero()[0]):
             buffer.end(rows[last], self._filter(buffer, take_rows(outcome.obs, where[last])))
 
-    def _face(self, rows: Array, views: dict[Hashable, View]) -> None:
+    def _observe(self, rows: Array, views: dict[Hashable, View]) -> None:
         for buffer in self._buffers:
             obs, alive = views[buffer.agent_id]
             if len(where := alive.nonzero()[0]):
                 obs = obs if len(where) == len(rows) else take_rows(obs, where)
-                buffer.face(rows[where], self._filter(buffer, obs, rows[where]))
+                buffer.observe(rows[where], self._filter(buffer, obs, rows[where]))
 
     def _filter(self, buffer: AgentBuffer, obs: Any, envs: Array | None = None) -> Any:
         """Given the `envs` that `obs` comes from, the filter learns from it."""

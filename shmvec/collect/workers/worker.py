@@ -209,7 +209,7 @@ class Worker:
                     f"another whose spaces are {usual}; give each kind of agent its own policy"
                 )
         first, *others = found.values()
-        if all(alike(first, other) for other in others):  # Then they also suit a policy that plays nobody.
+        if all(alike(first, other) for other in others):  # Then a policy with no agent gets them too.
             return {policy_id: found.get(policy_id, first) for policy_id in self._settings.policies}
         return found
 

@@ -183,7 +183,7 @@ class WorkerSet:
         except BaseException:
             self._finalizer()
             raise
-        atexit.register(self._finalizer)  # Last, so it runs before Ray and the engines shut down.
+        atexit.register(self._finalizer)  # Last, so it runs before Ray and the steppers shut down.
 
     def _open_experience(self, output: str | os.PathLike[str] | None, infos: bool) -> None:
         local = self._local
@@ -265,7 +265,7 @@ class WorkerSet:
             count: How many; 0 or more.
         """
         added = self._remote.add(check_integer("count", count, 0), validate=False)
-        if not self._remote.has_weights:  # Until now a sync has had nobody to take a snapshot for.
+        if not self._remote.has_weights:  # Syncs store no weights while there are no remote workers.
             self.sync_weights()
         return added
 
