@@ -289,7 +289,7 @@ def test_a_log_may_be_ragged_in_itself():
 
 
 def test_an_interrupt_at_any_place_in_the_driver_leaves_no_gap_inside_an_episode():
-    interrupter, places = Interrupter("fronts/driver.py"), 0
+    interrupter, places = Interrupter("vector/driver.py"), 0
     with shmvec.Driver([partial(Corridor, 5)], False) as driver:
         log = recording(driver)
         while interrupter.run(lambda: driver(policy, steps=2)):
