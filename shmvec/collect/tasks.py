@@ -17,9 +17,9 @@ from typing import Any
 
 from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
-from shmvec.workers.ticket import Ticket
 from shmvec.workers.group import WorkerGroup
 from shmvec.workers.session import Session
+from shmvec.workers.ticket import Ticket
 
 _INDEX = struct.Struct("q")
 _SHIFT_SECONDS = 0.25  # After this a worker hands in its results, so that they never pile up in it.

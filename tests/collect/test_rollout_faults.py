@@ -113,7 +113,9 @@ def test_an_interrupt_at_any_line_changes_neither_rollouts_nor_statistics():
                 troubled.reset(seed=line)
             want, before = fields(calm.collect(policy)), troubled.stats()["steps"]
             try:
-                with interrupt_at(line, ["collect/rollout_", "collect/normalizer", "engine/client"]):
+                with interrupt_at(
+                    line, ["collect/rollout_", "collect/normalizer", "workers/group", "workers/link"]
+                ):
                     rollout, interrupted = troubled.collect(policy), False
             except KeyboardInterrupt:
                 rollout, interrupted = troubled.collect(policy), True
