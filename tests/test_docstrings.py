@@ -9,8 +9,6 @@ import shmvec
 from shmvec.workers.options import PoolOptions
 from tests.test_public_api import public_members
 
-NAMES = [name for name in shmvec.__all__ if name != "RemoteWorker"]
-
 
 def faults(name, doc, parameters):
     """What is wrong with a docstring. Each parameter needs an indented entry, `a: text` or `a, b: text`."""
@@ -39,7 +37,7 @@ def class_faults(name, cls):
         yield from faults(f"{name}.{member}", value.__doc__, parameters_of(value))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", shmvec.__all__)
 def test_a_public_name_describes_itself_and_every_parameter(name):
     value = getattr(shmvec, name)
     found = (

@@ -26,7 +26,7 @@ from shmvec.workers import worker as worker_module
 from shmvec.workers.factories import Factory, common_block_factory, pack_registry
 from shmvec.workers.options import Options, check_seconds
 from shmvec.workers.protocol import Line
-from shmvec.workers.setup import Inherited, Launch, Setup, prepare_template
+from shmvec.workers.setup import Inherited, Launch, Setup
 
 _MOST_NAMED = 12  # In one warning.
 
@@ -76,7 +76,7 @@ class Launcher:
         elif self._method is None and (replaces or len(workers) > 1):
             if any(self._environ_of(worker) != environ for worker in workers):
                 return
-            prepare = functools.partial(prepare_template, self._context.argv, self._libraries)
+            prepare = functools.partial(worker_module.prepare_template, self._context.argv, self._libraries)
             self._template = Template(self._clean_start, environ, prepare)
         else:
             return

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from shmvec.context.generators import find_unseeded
 from shmvec.context.libraries import import_libraries
 from shmvec.context.own_modules import OwnModuleFinder, Source
 from shmvec.context.trainer import Context
@@ -64,14 +63,6 @@ class Launch(NamedTuple):
     @property
     def name(self) -> str:
         return f"worker {self.worker}"
-
-
-def prepare_template(argv: list[str], libraries: Sequence[str]) -> None:
-    from shmvec.workers import worker  # noqa: F401 (Every fork runs it.)
-
-    sys.argv = argv
-    import_libraries(libraries)
-    find_unseeded()
 
 
 def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited | None) -> list[Factory]:

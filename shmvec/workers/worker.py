@@ -4,8 +4,12 @@ import contextlib
 import json
 import pickle
 import pkgutil
+import sys
+from collections.abc import Sequence
 from typing import Any
 
+from shmvec.context.generators import find_unseeded
+from shmvec.context.libraries import import_libraries
 from shmvec.envs.block import Block, EnvSpec
 from shmvec.envs.spaces import same_space
 from shmvec.ipc import linux
@@ -25,6 +29,13 @@ from shmvec.workers.setup import Inherited, Launch, report_settings, set_up
 from shmvec.workers.waiter import Waiter
 
 _LOOK_SECONDS = 0.25
+
+
+def prepare_template(argv: list[str], libraries: Sequence[str]) -> None:
+    """A template imports this module to run this, and so has all the code that its forks run."""
+    sys.argv = argv
+    import_libraries(libraries)
+    find_unseeded()
 
 
 def main(channel: Channel, inherited: Inherited | None) -> None:

@@ -106,6 +106,7 @@ def test_an_interrupt_at_any_line_changes_neither_rollouts_nor_statistics():
     def make(num_workers):
         return RolloutCollector(FNS, 2, seed=1, groups=2, normalizer=Normalizer(), num_workers=num_workers)
 
+    files = ["collect/rollout_", "collect/normalizer", "workers/group", "workers/link"]
     with make(0) as calm, make(1) as troubled:
         for line in itertools.count():
             if line % 7 == 0:
@@ -113,9 +114,7 @@ def test_an_interrupt_at_any_line_changes_neither_rollouts_nor_statistics():
                 troubled.reset(seed=line)
             want, before = fields(calm.collect(policy)), troubled.stats()["steps"]
             try:
-                with interrupt_at(
-                    line, ["collect/rollout_", "collect/normalizer", "workers/group", "workers/link"]
-                ):
+                with interrupt_at(line, files):
                     rollout, interrupted = troubled.collect(policy), False
             except KeyboardInterrupt:
                 rollout, interrupted = troubled.collect(policy), True

@@ -27,7 +27,7 @@ def names(spans):
 
 
 def hooks(session):
-    return session.observer, session.sheet.on_reset
+    return session.observer, session.buffers.on_reset
 
 
 @pytest.fixture(scope="module")

@@ -164,13 +164,19 @@ class RemoteWorker:
         return fragments
 
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
-        """A copy of the worker's weights for `policies`, by default for all, by policy id."""
+        """A copy of the worker's weights, by policy id.
+
+        Args:
+            policies: The ids of the policies to read. None is all.
+        """
         return self.apply(Worker.get_weights, self._connection.settings.check_ids(policies, "policies"))  # type: ignore[no-any-return]
 
     def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
-        """Give this worker alone `weights`, by policy id, which its fragments report as `version` if given.
+        """Give this worker alone new weights. They last until the next sync, even if it is replaced.
 
-        They last until the next `sync_weights`, even if the worker is replaced.
+        Args:
+            weights: By policy id, as `get_weights` returns them. They are copied.
+            version: What its fragments then report as `weights_version`. None keeps the number.
         """
         self._check_running()
         for policy_id in self._connection.settings.check_ids(weights, "weights"):
@@ -186,7 +192,12 @@ class RemoteWorker:
                 raise
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
-        """The result of `function(worker, *args)`, which runs in the worker's process."""
+        """Run `function(worker, *args)` in the worker's process, and return a copy of its result.
+
+        Args:
+            function: It gets the `Worker` there. It is pickled, so it may be a lambda.
+            *args: Further arguments, which are copied.
+        """
         return self._call(Worker.apply, function, *args)
 
     def stop(self) -> None:
