@@ -1,9 +1,9 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check
 # These fork thousands of workers, which is slow from a process that has imported all that the rest do.
-FORKING = tests/engine tests/server
+FORKING = tests/engine tests/context tests/pickling tests/server
 
-.PHONY: demo test lint
+.PHONY: demo test test-conda lint
 
 demo: .venv/.core
 	.venv/bin/shmvec bench CartPole-v1
@@ -14,6 +14,10 @@ test: .venv/.test .venv-legacy/.test
 	.venv-legacy/bin/python -m pytest -q tests/legacy
 	.venv/bin/python -m pytest -q $(FORKING)
 	.venv/bin/python -m pytest -q $(addprefix --ignore ,tests/legacy $(FORKING))
+
+# The wheel under conda-forge's newest Python, for which torch and ale-py may have no build yet. It needs micromamba.
+test-conda:
+	bash .ci/conda
 
 lint: .venv/.test
 	.venv/bin/ruff check .

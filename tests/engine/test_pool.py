@@ -1,6 +1,8 @@
 """Pool's subsets and first-ready batches."""
 
 import contextlib
+import os
+import signal
 import time
 from functools import partial
 
@@ -166,3 +168,32 @@ def test_env_ids_may_be_changed_after_use():
         env_ids = np.array([0, 2])
         pool.step([1, 1], env_ids).env_ids[:] = env_ids[:] = 1
         assert pool.step([2, 3], np.array([0, 2])).obs.tolist() == [[0, 0, 2, 2], [2, 0, 2, 3]]
+
+
+def test_workers_that_wake_each_other_survive_the_loss_of_any():
+    count = 24  # Worker 0 wakes workers 4 to 7, and worker 4 wakes 20 to 23.
+    fns, ones = counters(count, length=10**9), np.ones(count, int)
+    with shmvec.Pool(fns, num_workers=count, max_restarts=4, start_method="fork") as pool:
+        steps = pool.reset().obs[:, 2]
+        for lost in [], [0], [21], [4, 20]:
+            for worker in lost:
+                os.kill(pool.worker_pids[worker], signal.SIGKILL)
+                steps[worker] = -1
+            for _ in range(3):
+                steps += 1
+                assert pool.step(ones).obs[:, 2].tolist() == steps.tolist()
+        relays = pool._stepper.broadcast(lambda session: len(session._relays))
+    assert relays == [4] * 5 + [0] * 19
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_more_orders_than_a_queue_holds_survive_a_restart(workers):
+    fns = counters(300, on_step=lambda env: env.index == 200 and env.seeds == [200] and 1 / 0)
+    with shmvec.Pool(fns, num_workers=workers, batch_size=300, max_restarts=1, start_method="fork") as pool:
+        pool.reset(seed=0)
+        for env in range(300):
+            pool.send([env], [env])
+        batch = pool.recv()
+    assert batch.env_ids.tolist() == list(range(300))
+    assert batch.truncated.tolist() == [False] * 200 + [True] * 100
+    assert batch.obs[:200, 3].tolist() == list(range(200))

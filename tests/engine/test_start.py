@@ -79,21 +79,6 @@ def test_a_factory_that_cannot_be_pickled_is_forked_with_a_warning():
         shmvec.Pool([lambda: lock and Counter()], start_method="spawn")
 
 
-def test_workers_run_torch_after_the_parent_has(tmp_path):
-    source = """
-        import shmvec, torch
-        from tests.support import counters
-        torch.set_num_threads(4)
-        work = lambda _: {"sum": (torch.ones(300, 300) @ torch.ones(300, 300)).exp2().numel(),
-                          "threads": torch.get_num_threads()}
-        work(None)
-        with shmvec.Pool(counters(1, on_step=work), worker_threads=2, step_timeout=60) as pool:
-            pool.reset()
-            print(*pool.step([0]).infos["threads"], torch.get_num_threads())
-    """
-    assert run_script(source, tmp_path).split() == [str(min(2, os.cpu_count())), "4"]
-
-
 def test_environment_and_affinity():
     def look(_):
         seen = os.environ["DEVICE"], os.environ["OMP_NUM_THREADS"], linux.allowed_cores()

@@ -9,7 +9,6 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
@@ -40,8 +39,8 @@ def test_every_result_can_be_kept():
 
 @pytest.mark.parametrize(
     "derive",
-    [lambda row: row, torch.from_numpy, torch.from_dlpack, memoryview, lambda row: row.reshape(-1)[5:]],
-    ids=["slice", "tensor", "dlpack", "memoryview", "reshaped"],
+    [lambda row: row, np.from_dlpack, memoryview, lambda row: row.reshape(-1)[5:]],
+    ids=["slice", "dlpack", "memoryview", "reshaped"],
 )
 def test_anything_derived_from_a_result_can_be_kept(derive):
     with shmvec.Pool(CAMERAS, start_method="fork") as pool:
@@ -126,9 +125,7 @@ def test_actions_arrive_in_the_callers_dtype():
         dtypes = [np.float64, np.float32, np.int8, np.complex64, np.float64]
         for dtype in dtypes:
             pool.step(np.ones((1, 2), dtype))
-        pool.step(torch.ones(1, 2, requires_grad=True))
-        pool.step(torch.ones(1, 2, dtype=torch.bfloat16))
-        assert [action.dtype for action in pool.get_attr("actions")[0]] == [*dtypes, np.float32, np.float32]
+        assert [action.dtype for action in pool.get_attr("actions")[0]] == dtypes
 
 
 def test_a_reset_by_hand_cancels_the_automatic_one():
@@ -146,12 +143,12 @@ def one_step(fns, **options):
 
 
 def test_any_single_number_is_a_reward():
-    rewards = [3, np.float32(0.1), np.int8(-2), np.array([1.5]), np.array([[2]]), True, torch.tensor(4.0)]
+    rewards = [3, np.float32(0.1), np.int8(-2), np.array([1.5]), np.array([[2]]), True]
     batch = one_step([partial(Scripted, reward=reward) for reward in rewards], num_workers=2)
-    assert_same(batch.rewards, np.array([3, np.float32(0.1), -2, 1.5, 2, 1, 4], np.float64))
+    assert_same(batch.rewards, np.array([3, np.float32(0.1), -2, 1.5, 2, 1], np.float64))
 
 
-@pytest.mark.parametrize("reward", [np.ones(2), torch.ones(2), None, "1", 1j], ids=repr)
+@pytest.mark.parametrize("reward", [np.ones(2), None, "1", 1j], ids=repr)
 def test_anything_else_is_no_reward(reward):
     with pytest.raises(ValueError, match="env 1: the reward must be one number"):
         one_step([Scripted, partial(Scripted, reward=reward)], num_workers=1)

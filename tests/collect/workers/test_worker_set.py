@@ -2,16 +2,21 @@
 
 import enum
 import gc
+import logging
+import multiprocessing
 import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import shmvec
 from shmvec import EnvTimeoutError, Fragment, UsageError, WorkerDiedError, WorkerSet
 from tests.collect.workers.parts import Constant, Noisy, assert_same_fragments, cartpole, counter, lean
+from tests.interrupts import Interrupter
 from tests.support import Counter, eventually, is_running, run_script
 
 
@@ -260,6 +265,54 @@ def test_a_failed_start_leaves_nothing():
         WorkerSet(lambda context: Counter(1 // (context.worker_index - 2)), Constant, num_workers=2)
     with pytest.raises(TypeError, match="must be picklable"):
         WorkerSet(counter, Constant, num_workers=1, env_config={"x": (x for x in ())})
+
+
+def test_workers_get_what_the_script_set_up(caplog, tmp_path):
+    class Slow(Counter):
+        def close(self):
+            time.sleep(0.4)
+            (tmp_path / str(self.index)).touch()
+
+    def creator(context):
+        logging.getLogger("robot").warning("built")
+        far.send((shmvec.env_index(), os.environ["WHO"], hash("key"), data.sum()))
+        data[0] += 1
+        return Slow(shmvec.env_index())
+
+    (near, far), data = multiprocessing.Pipe(), np.ones(100_000)
+    options = {"worker_init": lambda index: os.environ.update(WHO=str(index)), "close_timeout": 1.5}
+    with near, far, WorkerSet(creator, Constant, num_workers=2, envs_per_worker=5, **options):
+        indices, who, hashes, sums = zip(*sorted(near.recv() for _ in range(10)), strict=True)
+        assert caplog.messages == ["built"] * 10
+    assert (indices, who) == (tuple(range(5, 15)), ("1",) * 5 + ("2",) * 5)
+    assert (len(set(hashes)), sums[0], sums[5]) == (1, 100_000, 100_000)
+    assert len(list(tmp_path.iterdir())) == 10
+
+
+def test_threads_may_each_use_a_remote_worker():
+    with (
+        WorkerSet(counter, Constant, num_workers=2, fragment_length=3) as workers,
+        ThreadPoolExecutor() as threads,
+    ):
+        sampled = threads.map(
+            lambda worker: [worker.sample()[0] for _ in range(40)], workers.remote_workers()
+        )
+        for _ in range(10):
+            workers.sync_weights()
+        assert [Fragment.concat(own).t.tolist() for own in sampled] == [[0, 1, 2] * 40] * 2
+        assert workers.stats()["steps"] == 240
+
+
+def test_an_interrupt_anywhere_loses_no_sample_and_blocks_nothing():
+    interrupter, got = Interrupter("workers/remote", "workers/group.py", "workers/link.py"), []
+    with WorkerSet(counter, Constant, num_workers=2, fragment_length=1) as workers:
+        while interrupter.run(lambda: got.extend(workers.sample())):
+            got.extend(workers.sample())
+        assert len(interrupter.visited) > 100
+        assert workers.stats()["steps"] == len(got)
+    for index in 1, 2:
+        steps = [fragment.t[0] for fragment in got if fragment.worker_index == index]
+        assert steps == [step % 3 for step in range(len(got) // 2)]
 
 
 def test_a_set_that_is_dropped_ends_its_workers():
