@@ -44,7 +44,7 @@ def probe(tree: Path):
 
 
 def stepping(workload: str, trees: list[Path], args: argparse.Namespace) -> Iterator[Row]:
-    """Over several pairs of processes, since where each one's memory lies shifts its speed by some percent."""
+    """Over several pairs of processes, since a process's memory layout shifts its speed by some percent."""
     rates, ratios = ([], []), []
     for _ in range(args.runs):
         with probe(trees[0]) as before, probe(trees[1]) as now:

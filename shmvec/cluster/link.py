@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 
 from shmvec.cluster.connection import check_connected
 from shmvec.cluster.process import Address, Reply
-from shmvec.ipc.channel import MemoryChannel, Message
+from shmvec.ipc.channel import Message
 from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.workers import faults
 from shmvec.workers.link import SLICE_SECONDS, Common, Link
@@ -33,7 +33,6 @@ class Actor:
 class _ActorLink(Link):
     def __init__(self, worker: int, common: Common, actor: Actor) -> None:
         super().__init__(worker, common)
-        self.channel = MemoryChannel.pair()[0]
         self._actor, self._waited = actor, Stopwatch()
         self._results = {0: actor.handle.address.remote()}  # By place in the queue.
 

@@ -197,6 +197,10 @@ class MemoryChannel:
         self._outbox.append(message)
         return True
 
+    def send_first(self, message: Message) -> None:
+        """Send it ahead of those that have not been received."""
+        self._outbox.appendleft(message)
+
     def peek(self) -> Message | None:
         return self._inbox[0] if self._inbox else None
 

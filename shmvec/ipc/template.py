@@ -11,6 +11,7 @@ import multiprocessing.util
 import os
 import pickle
 import socket
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -49,7 +50,7 @@ class Template:
             self.child.channel.send(Message(0, pickle.dumps(prepare)))
 
     def wait_until_ready(self, timeout: float) -> None:
-        """Raises NoFork if `prepare` crashed it or left a thread or a file open; else maybe TimeoutError."""
+        """Raises NoFork if `prepare` crashed it or left what forks cannot share, and TimeoutError."""
         if not _wait_for(self.child.channel, timeout).tag:
             raise NoFork
 
@@ -106,12 +107,12 @@ def _wait_for(channel: Channel, timeout: float) -> Message:
 
 
 def _serve(channel: Channel, inherited: Any) -> None:
-    before = linux.open_files()
+    before, folders = linux.open_files(), _temporary_folders()
     if prepare := pickle.loads(channel.receive().payload):
         prepare()
     # Forks would share the position in an open file, and a device or a thread would not work in them.
     opened = [to for fd, to in linux.open_files().items() if fd not in before and to not in _HARMLESS_FILES]
-    channel.send(Message(int(not opened and _has_one_thread()), b""))
+    channel.send(Message(int(not opened and _temporary_folders() <= folders and _has_one_thread()), b""))
     gc.freeze()  # Or each fork's first collection would write to every page.
     while True:
         _, request, (end, far) = channel.receive()
@@ -126,6 +127,12 @@ def _serve(channel: Channel, inherited: Any) -> None:
     multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
     main, environ = pickle.loads(request)
     enter(main, socket.socket(fileno=fd), environ, inherited)
+
+
+def _temporary_folders() -> int:
+    """How many there are. The first fork to exit would remove them."""
+    finalizers = weakref.finalize._registry.values()  # type: ignore[attr-defined]
+    return sum(isinstance(each.weakref(), tempfile.TemporaryDirectory) for each in finalizers)
 
 
 def _has_one_thread() -> bool:

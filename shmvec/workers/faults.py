@@ -151,6 +151,17 @@ def _unpack(described: Report, codec: Codec) -> Any:
     return error
 
 
+def duplicate(error: Exception) -> Exception:
+    """One to raise in place of a stored error, which must not gain a traceback that holds its owner."""
+    try:
+        copied = type(error).__new__(type(error), *error.args)
+    except Exception:
+        return error
+    copied.args, copied.__cause__ = error.args, error.__cause__
+    vars(copied).update({name: list(x) if name == "__notes__" else x for name, x in vars(error).items()})
+    return copied
+
+
 def combine(errors: Sequence[Exception]) -> Exception:
     """The first error, with the others in its notes."""
     first, *others = errors

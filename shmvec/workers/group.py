@@ -79,7 +79,11 @@ class WorkerGroup:
         """End these workers. Their unfinished calls fail, and their places stay empty."""
         self.resume_sending()
         workers = list(workers)
-        for link in [self.links[worker] for worker in workers if worker < len(self.links)]:
+        count = len(self.supervisor.splits)
+        self.links += [
+            Link(worker, self._common) for worker in range(len(self.links), count)
+        ]  # Failed starts.
+        for link in [self.links[worker] for worker in workers if worker < count]:
             link.abandon()
             link.fail(link.unfinished(), WorkerDiedError(f"{self.supervisor.name(link.worker)} was stopped"))
         self.supervisor.remove(workers)
@@ -205,7 +209,7 @@ class WorkerGroup:
 
     def is_done(self, ticket: Ticket) -> bool:
         """As far as `wait` and `wait_any` have seen."""
-        return all(self.links[worker].done >= ticket.number for worker in ticket.workers)
+        return min([self.links[worker].done for worker in ticket.workers]) >= ticket.number
 
     def wait_any(self, enough: Callable[[], Any], timeout: float = math.inf) -> bool:
         """Take in tickets as they finish, until `enough()` or the timeout. They must have the flag BELL."""

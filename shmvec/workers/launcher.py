@@ -89,6 +89,9 @@ class Launcher:
         except TimeoutError:
             message = f"importing the envs' libraries took longer than start_timeout={limit:g} s"
             raise EnvTimeoutError(f"{message}\n{self._template.child.stack()}".rstrip()) from None
+        except BaseException:
+            self.close()  # Nobody knows whether it is safe.
+            raise
 
     def start(self, worker: int, envs: range, home: int | None) -> Child:
         child = self._start_process(self._environ_of(worker))

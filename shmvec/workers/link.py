@@ -53,11 +53,10 @@ class Common:
 class Link:
     """The queue, the waiting and the mail of one worker."""
 
-    channel: Channel | MemoryChannel
-
     def __init__(self, worker: int, common: Common) -> None:
         self.worker, self.codec = worker, common.codec
         self.words = memoryview(bytearray(p.CONTROL_BYTES)).cast("q")
+        self.channel: Channel | MemoryChannel = MemoryChannel.pair()[0]  # Until it is connected.
         self.done = 0  #: The number of the last ticket whose results have been taken in.
         self.remembered: dict[Hashable, Request] = {}  #: What its replacement runs first, in this order.
         self.failure: list[faults.Report] | None = None  #: What its envs raised.
@@ -84,8 +83,7 @@ class Link:
         """Hang up, and wake the worker so that it notices."""
         semaphores, self._semaphores = self._semaphores, []
         self.wake = self.on_mail = lambda: None  # The latter refers to the group, which must not linger.
-        with contextlib.suppress(AttributeError):  # It never connected.
-            self.channel.close()
+        self.channel.close()
         if semaphores:
             semaphores[0].post()
         for semaphore in semaphores:
@@ -318,7 +316,7 @@ class Link:
     def fail(self, tickets: Iterable[Ticket], error: Exception) -> None:
         """End the oldest unfinished tickets of a link that has been abandoned."""
         for ticket in tickets:
-            ticket.answer(self.worker, error)
+            ticket.answer(self.worker, faults.duplicate(error))
             self.words[DONE] = self.done = ticket.number
             self._requested.pop(ticket.number, None)
         if not self.unfinished():
@@ -396,6 +394,7 @@ class InlineLink(Link):
         super().__init__(worker, common)
         self.codec = CopyCodec(for_requests=True)
         self.channel, self.words, self._session = wiring
+        self._setups: dict[int, Ticket] = {}  # By place in the queue.
 
     def close(self) -> None:
         super().close()
@@ -432,11 +431,22 @@ class InlineLink(Link):
     def silence(self) -> float:
         return 0.0
 
+    def _send_request(self, seq: int, ticket: Ticket) -> bool:
+        if ticket.order & p.SETUP:
+            self._setups[seq] = ticket
+        return super()._send_request(seq, ticket)
+
     def _end_interrupted(self) -> None:
         self.read_mail()
-        if self.failure is None:
-            order, number = self._entry(self.words[p.STARTED])
-            if not order & p.SETUP:
-                message = "an interrupt cut this step short in the caller's process; reset the envs"
-                self._answer(number, ShmvecError(message))
-            self.words[FINISHED], self.words[DONE] = self.words[p.STARTED], number
+        words = self.words
+        seq = words[p.STARTED]
+        if self.failure is not None:
+            return
+        if seq in self._setups:  # It is run again, ahead of the requests that are waiting.
+            assert isinstance(self.channel, MemoryChannel)
+            self.channel.send_first(Message(seq, *(self._setups[seq].requests or {})[self.worker][:2]))
+            words[p.STARTED] = seq - 1
+        else:
+            message = "an interrupt cut this step short in the caller's process; reset the envs"
+            self._answer(number := self._entry(seq)[1], ShmvecError(message))
+            words[FINISHED], words[DONE] = seq, number

@@ -111,10 +111,14 @@ def test_libraries_on_pythonpath_are_imported_once_and_an_installed_project_is_n
 
 @pytest.mark.parametrize(
     "leftover",
-    ["threading.Thread(target=time.sleep, args=[99], daemon=True).start()", "file = open(__file__)"],
+    [
+        "threading.Thread(target=time.sleep, args=[99], daemon=True).start()",
+        "file = open(__file__)",
+        "folder = tempfile.TemporaryDirectory()",
+    ],
 )
 def test_a_library_that_leaves_a_thread_or_a_file_open_is_imported_by_each_worker(leftover, tmp_path):
-    install(tmp_path, "simulator", f"import os, threading, time; pid = os.getpid(); {leftover}")
+    install(tmp_path, "simulator", f"import os, tempfile, threading, time; pid = os.getpid(); {leftover}")
     script = """
         import shmvec, simulator
         from tests.support import Probe

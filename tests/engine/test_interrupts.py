@@ -14,7 +14,7 @@ import pytest
 
 import shmvec
 from shmvec.ipc import started
-from tests.support import counters, run_script, start_script
+from tests.support import Counter, counters, run_script, start_script
 
 PACKAGE = str(Path(shmvec.__file__).parent)
 
@@ -167,3 +167,22 @@ def test_a_second_ctrl_c_ends_a_start_that_hangs():
             signal.raise_signal(signal.SIGINT)
             reached.append(count)
     assert reached == [1]
+
+
+def test_an_interrupt_while_a_replacement_in_the_callers_process_is_set_up():
+    interrupts = [KeyboardInterrupt]
+
+    class Env(Counter):
+        def reset(self, *, seed=None, options=None):
+            if seed and interrupts:
+                raise interrupts.pop()
+            return super().reset(seed=seed)
+
+    with shmvec.Pool(
+        [lambda: Env(on_step=lambda env: env.seeds == [0] and 1 / 0)], num_workers=0, max_restarts=1
+    ) as pool:
+        pool.reset(seed=0)
+        with pytest.raises(KeyboardInterrupt):
+            pool.step([0])
+        pool.reset()
+        assert pool.step([5]).obs[0, 2:].tolist() == [1, 5]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from shmvec.collect.fragment import Fragment
 from shmvec.collect.workers import hosted
 from shmvec.collect.workers.backends import Backend
+from shmvec.collect.workers.filters import Statistics
 from shmvec.collect.workers.hosted import CallResult, Install
 from shmvec.collect.workers.metrics import Metrics
 from shmvec.collect.workers.settings import Place, Settings
@@ -39,7 +40,6 @@ class PendingCall:
     serials: dict[Hashable, int]  #: Of the weights that went with it.
     answer: CallResult | None = None  #: Set at the moment at which the set's totals come to include it.
     error: Exception | None = None
-    unreadable: bool = False  #: Whether reading its result has raised before.
 
 
 class Connection:
@@ -56,10 +56,10 @@ class Connection:
         self.group = WorkerGroup(backend.supervisor, self._set_up_replacement, independent=True)
         self.lock = threading.RLock()  #: Held around each use of the group, and never while sleeping.
         self.uncounted: list[PendingCall] = []
-        self._pid = os.getpid()
+        self.pid = os.getpid()
 
     def check_process(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self.pid:
             raise UsageError("a forked process cannot use its parent's WorkerSet; make one of its own")
 
     def wait(self, enough: Callable[[], Any]) -> None:
@@ -82,16 +82,20 @@ class Connection:
         if is_settled(call) or not self.group.is_done(call.ticket):
             return is_settled(call)
         worker, metrics = call.worker, self.metrics
-        try:
+
+        def read() -> tuple[CallResult, Statistics]:
             answer: CallResult = self.group.result(call.ticket, worker._position)
-            statistics = metrics.filters.merged(answer.news.filters)
-        except Exception as error:
-            reply = (call.ticket.replies or {})[worker._position]
-            if not (isinstance(reply, Exception) or reply.tag < 0 or call.unreadable):
-                call.unreadable = True  # Or a signal handler has raised, and the next attempt will succeed.
-                raise
-            call.error, call.ticket.requests = error, None
-            return True
+            return answer, metrics.filters.merged(answer.news.filters)
+
+        try:
+            answer, statistics = read()
+        except Exception:
+            try:
+                read()
+            except Exception as error:
+                error.__context__, call.error, call.ticket.requests = None, error, None
+                return True
+            raise  # It was a signal handler's, and the next wait reads the result.
         worker._installed = worker._installed | call.serials
         # There is no call among these stores, so an interrupt comes before all of them or after.
         metrics.filters.statistics, call.answer = statistics, answer
@@ -135,6 +139,7 @@ class RemoteWorker:
         self._installed: dict[Hashable, int] = {}  # The serials that it is known to have.
         self._steps = self._deliveries = self._restarts = 0
         self._own_sample: PendingCall | None = None  # That of a `sample` that was interrupted.
+        self._sample_lock = threading.RLock()  # Or another thread would take a running one for that.
 
     def __repr__(self) -> str:
         return f"<remote worker {self.worker_index}>"
@@ -152,16 +157,18 @@ class RemoteWorker:
 
         If this is interrupted, the next call returns that sample.
         """
-        with self._connection.lock:
-            if not self._is_sent(call := self._own_sample):
-                self._own_sample = call = self._prepare(Worker.sample)
-                self._send(call)
-        assert call is not None
-        self._connection.wait(lambda: is_settled(call))
-        self._own_sample = None if call.error else call
-        fragments: list[Fragment] = result_of(call)
-        self._own_sample = None
-        return fragments
+        self._connection.check_process()
+        with self._sample_lock:
+            with self._connection.lock:
+                if not self._is_sent(call := self._own_sample):
+                    self._own_sample = call = self._prepare(Worker.sample)
+                    self._send(call)
+            assert call is not None
+            self._connection.wait(lambda: is_settled(call))
+            self._own_sample = None if call.error else call
+            fragments: list[Fragment] = result_of(call)
+            self._own_sample = None
+            return fragments
 
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
         """A copy of the worker's weights, by policy id.
@@ -271,7 +278,7 @@ class RemoteWorker:
 
 def stop_all(workers: Sequence[RemoteWorker]) -> None:
     """Give these workers of one set time to finish their call and close their envs, then kill the rest."""
-    if not workers:
+    if not workers or workers[0]._connection.pid != os.getpid():  # A forked child owns none of them.
         return
     connection = workers[0]._connection
     with connection.lock:

@@ -290,17 +290,49 @@ def test_workers_get_what_the_script_set_up(caplog, tmp_path):
 
 
 def test_threads_may_each_use_a_remote_worker():
-    with (
-        WorkerSet(counter, Constant, num_workers=2, fragment_length=3) as workers,
-        ThreadPoolExecutor() as threads,
-    ):
-        sampled = threads.map(
-            lambda worker: [worker.sample()[0] for _ in range(40)], workers.remote_workers()
-        )
-        for _ in range(10):
-            workers.sync_weights()
-        assert [Fragment.concat(own).t.tolist() for own in sampled] == [[0, 1, 2] * 40] * 2
-        assert workers.stats()["steps"] == 240
+    with WorkerSet(counter, Constant, num_workers=2, fragment_length=1) as workers:
+        with ThreadPoolExecutor(4) as threads:
+            handles = workers.remote_workers() * 2
+            sampled = threads.map(lambda worker: [worker.sample()[0] for _ in range(30)], handles)
+            for _ in range(10):
+                workers.sync_weights()
+        distinct = {(each.worker_index, each.obs.tobytes()) for own in sampled for each in own}
+        assert len(distinct) == workers.stats()["steps"] == 120
+
+
+def test_workers_can_be_added_after_a_failed_attempt():
+    with WorkerSet(counter, Constant, num_workers=1, worker_init=lambda index: 1 / (index - 2)) as workers:
+        with pytest.raises(ZeroDivisionError):
+            workers.add_workers(2)
+        workers.add_workers(1)
+        assert [fragment.worker_index for fragment in workers.sample()] == [1, 4]
+
+
+def test_a_result_that_cannot_be_loaded_fails_only_its_own_call():
+    class Unloadable:
+        def __reduce__(self):
+            return divmod, (1, 0)
+
+    with WorkerSet(counter, Constant, num_workers=3) as workers:
+        with pytest.raises(ZeroDivisionError):
+            workers.foreach_worker(lambda _: Unloadable())
+        assert len(workers.sample()) == 3
+
+
+def test_a_forked_child_stops_no_worker_and_a_failure_keeps_no_set_alive():
+    workers = WorkerSet(counter, Constant, num_workers=2)
+    if not (child := os.fork()):
+        workers.remote_workers()[0].stop()
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert len(workers.sample()) == 2
+    first, second = workers.worker_pids
+    os.kill(second, signal.SIGKILL)
+    with pytest.raises(WorkerDiedError):
+        workers.sample()
+    del workers
+    gc.collect()
+    assert not is_running(first)
 
 
 def test_an_interrupt_anywhere_loses_no_sample_and_blocks_nothing():
