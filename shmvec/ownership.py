@@ -10,8 +10,13 @@ import json
 import os
 import site
 import sys
-import sysconfig
 from pathlib import Path
+
+# What lies in these with no record is a library's too: Debian and conda often leave none.
+_PYTHON_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for folder in (os.path.dirname(contextlib.__file__), *site.getsitepackages(), site.getusersitepackages())
+)
 
 
 def is_library(module_name: str | None) -> bool:
@@ -41,21 +46,14 @@ def is_library_file(module_name: str, file: str) -> bool:
         return published
     if (published := _installed(folder).get(package)) is not None:
         return published
-    return f"{folder}{os.sep}".startswith(_python_folders())
-
-
-@functools.cache
-def _python_folders() -> tuple[str, ...]:
-    """What lies in these with no record is a library's too: Debian and conda often leave none."""
-    folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-    return tuple(os.path.join(folder, "") for folder in folders)
+    return f"{folder}{os.sep}".startswith(_PYTHON_FOLDERS)
 
 
 @functools.cache
 def _installed(folder: str) -> dict[str, bool]:
     """For top-level names that were installed into `folder`, whether they came from a published package."""
     found: dict[str, bool] = {}
-    is_pythons = os.path.join(folder, "").startswith(_python_folders())
+    is_pythons = os.path.join(folder, "").startswith(_PYTHON_FOLDERS)
     for info in Path(folder).glob("*.dist-info"):
         with contextlib.suppress(OSError, ValueError):
             published = not _is_from_a_folder(info)

@@ -78,6 +78,8 @@ class OwnModuleFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name in self.sources:
             return self._spec(name, self.sources[name].path)
+        if name.partition(".")[0] in sys.stdlib_module_names:  # The code below may import those lazily.
+            return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if type(spec.loader) is SourceFileLoader and not is_library_file(name, spec.loader.path):
