@@ -1,7 +1,7 @@
 """Tables of one nested value for each env: infos, final infos and final observations.
 
 A row is a schema's id and the value's packed leaves; id 0 is the empty dict. A worker announces each
-schema once. After that only odd leaves, such as strings, need the control channel.
+schema once. After that only leaves that must be pickled, such as strings, need the control channel.
 """
 
 import copy
@@ -21,7 +21,7 @@ Rows = slice | Array
 ALL = slice(None)
 
 #: For dicts of scalars: the schema's id, and each field's key, type and memoryview [k]. With no fields, it
-#: is that of the empty dict.
+#: matches no dict.
 _Shortcut = tuple[int, list[tuple[Any, type, Any]]]
 
 _EMPTY = object()
@@ -43,7 +43,7 @@ class RecordWriter:
 
     def __init__(self, ids: Array, data: Array, announce: Callable[[Form], None]) -> None:
         self.ids = ids  #: int64 [k]
-        self.odd: dict[int, list[Any]] = {}  #: Leaves that the worker has yet to send, by row.
+        self.odd: dict[int, list[Any]] = {}  #: Leaves that the worker has yet to pickle and send, by row.
         self._data = data
         self._id_words = memoryview(ids)  # type: ignore[arg-type]
         self._width = data.shape[1]
@@ -69,8 +69,14 @@ class RecordWriter:
         """Record values that stay as they are until the job ends."""
         ids, shortcuts = self._id_words, self._shortcuts
         for row, value in zip(rows, values):  # noqa: B905
+            if type(value) is not dict:
+                self._write_any(row, value)
+                continue
+            if not value:
+                ids[row] = 0
+                continue
             schema_id, fields = shortcuts[row]
-            if type(value) is dict and len(value) == len(fields):
+            if len(value) == len(fields):
                 position = 0
                 try:
                     for key, leaf in value.items():
@@ -84,20 +90,14 @@ class RecordWriter:
                         continue
                 except ValueError:  # A huge int.
                     pass
-            if type(value) is dict:
-                self._write_dict(row, value)
-            else:
-                self._write_any(row, value)
+            self._write_dict(row, value)
 
     def as_arrays(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, Array]:
-        """For writing arrays in bulk: what to put in `ids`, and a view [k, *shape] to put them in."""
-        return self._schema(("array", dtype.name, shape)).id, _column(self._data, 0, dtype, shape)
+        """For writing arrays in bulk: the entry for `ids`, and the rows uint8 [k, width] for their bytes."""
+        return self._schema(("array", dtype.name, shape)).id, self._data
 
     def _write_dict(self, row: int, value: dict[Any, Any]) -> None:
         """Write a dict of another form than its row's last. If it is flat, expect that form from now on."""
-        if not value:
-            self._id_words[row] = 0
-            return
         signature = (*value, *map(type, value), *map(type, value.values()))
         try:
             schema, self._shortcuts[row] = self._flat[signature]
@@ -107,21 +107,21 @@ class RecordWriter:
             schema = self._write_any(row, value)
             if schema.flat_keys is not None:
                 fields = self._fields(schema, value)
-                self._flat[signature] = schema, (schema.id if fields else 0, fields)
+                self._flat[signature] = schema, (schema.id, fields)
 
     def _write_any(self, row: int, value: Any) -> Schema:
         packed: list[Any] = []
-        odd: list[Any] = []
-        form = dissect(value, packed, odd, self._width)
+        pickled: list[Any] = []
+        form = dissect(value, packed, pickled, self._width)
         schema = self._schemas.get(form)
         if schema is None and len(self._schemas) < _MOST_SCHEMAS:
             schema = self._schema(form)
         if schema is None or schema.struct.size > self._width:
-            schema, packed, odd = self._schema(ODD), [], [value]
+            schema, packed, pickled = self._schema(ODD), [], [value]
         schema.struct.pack_into(self._memory, row * self._width, *packed)
         self._id_words[row] = schema.id
-        if odd:
-            self.odd[row] = odd
+        if pickled:
+            self.odd[row] = pickled
         return schema
 
     def _fields(self, schema: Schema, value: dict[Any, Any]) -> list[tuple[Any, type, Any]]:
@@ -146,13 +146,14 @@ class RecordReader:
     """The parent's view of one table. Everything that it returns is new and the caller's own."""
 
     def __init__(self, ids: Array, data: Array, schemas: dict[int, Schema]) -> None:
-        self.odd: dict[int, list[Any]] = {}  #: The odd leaves that last came for each env.
+        self.pickled: dict[int, list[Any]] = {}  #: The pickled leaves that last came for each env.
         self._ids, self._data, self._schemas = ids, data, schemas
         self._id_words, self._memory, self._width = ids.data, data.data, data.shape[1]
         self._env_ids = np.arange(len(ids))
         self._mask = np.ones(len(ids), bool)
         self._last: tuple[bytes, Any] = b"", _EMPTY
         self._views: dict[bytes, Any] = {bytes(8): _EMPTY, b"": _EMPTY}
+        self._items: dict[int, Array] = {}  # By size: the first bytes of each row, as one item.
 
     def values(self, rows: Rows) -> list[Any]:
         """The values of these envs, with the types that they were written with."""
@@ -161,7 +162,7 @@ class RecordReader:
         if view is _EMPTY:
             return [{} for _ in range(len(ids))]
         if isinstance(view, np.ndarray) and view.ndim > 1:
-            return list(view.copy() if rows is ALL else view[rows])
+            return list(view.copy() if rows is ALL else self._gather(view, rows))
         if type(view) is list and (common := self._schemas[ids.item(0)]).flat_keys is not None:
             # Iterating over a column makes numpy scalars several times as fast as their constructors do.
             columns = [
@@ -178,9 +179,10 @@ class RecordReader:
 
     def each(self, envs: list[int]) -> list[Any]:
         """As `values`, row by row."""
-        ids, schemas, memory, width, odd = self._id_words, self._schemas, self._memory, self._width, self.odd
+        ids, schemas, memory, width = self._id_words, self._schemas, self._memory, self._width
+        pickled = self.pickled
         return [
-            schemas[ids[env]].unpack(memory, env * width, odd.get(env, ())) if ids[env] else {}
+            schemas[ids[env]].unpack(memory, env * width, pickled.get(env, ())) if ids[env] else {}
             for env in envs
         ]
 
@@ -196,6 +198,32 @@ class RecordReader:
         if type(view) is list:
             return _copy_columns(view, rows, self._mask if rows is ALL else self._mask[: len(ids)])
         return merge_infos(dict(enumerate(self.values(rows))), len(ids))
+
+    def scattered(self, envs: Array, positions: Array, mask: Array) -> dict[Any, Any]:
+        """As `merged`, for a batch in which only `positions` have a dict: those of `envs`.
+
+        `mask` is bool [n], and true at `positions`.
+        """
+        view = self._common_view(self._ids[envs].tobytes())
+        if view is _EMPTY:
+            return {}
+        if type(view) is list:
+            return _scatter_columns(view, envs, positions, mask)
+        return merge_infos(dict(zip(positions.tolist(), self.values(envs), strict=True)), len(mask))
+
+    def arrays(self, envs: Array) -> Array | None:
+        """The values of these envs as [n, ...], if all are arrays of one shape and dtype."""
+        view = self._common_view(self._ids[envs].tobytes())
+        return self._gather(view, envs) if isinstance(view, np.ndarray) else None
+
+    def _gather(self, view: Array, rows: Rows) -> Array:
+        """`view[rows]`, for a view of whole values. Taking each as one item is several times as fast."""
+        if not (size := view.nbytes // len(view)):
+            return view[rows]
+        if size not in self._items:
+            self._items[size] = np.ndarray(len(view), (np.void, size), self._data, 0, self._width)
+        items = self._items[size][rows]
+        return np.ndarray((len(items), *view.shape[1:]), view.dtype, items)
 
     def _common_view(self, ids: bytes) -> Any:
         """Views of the fields, if all rows have one schema and it is nothing but numbers."""
@@ -230,5 +258,17 @@ def _copy_columns(views: list[Any], rows: Rows, mask: Array) -> dict[Any, Any]:
             merged[key] = _copy_columns(view, rows, mask)
         else:
             merged[key] = view.copy() if rows is ALL else view[rows]
+        merged[mask_key] = mask.copy()
+    return merged
+
+
+def _scatter_columns(views: list[Any], envs: Array, positions: Array, mask: Array) -> dict[Any, Any]:
+    merged: dict[Any, Any] = {}
+    for key, mask_key, view in views:
+        if type(view) is list:
+            merged[key] = _scatter_columns(view, envs, positions, mask)
+        else:
+            merged[key] = column = np.zeros((len(mask), *view.shape[1:]), view.dtype)
+            column[positions] = view[envs]
         merged[mask_key] = mask.copy()
     return merged

@@ -73,10 +73,10 @@ class RolloutCollector(EnvOwner):
         builder = self._builder()
         for turn in builder.turns_left():
             obs = builder.observe(turn)
-            answer = policy(obs, builder.context(turn)) if context else policy(obs)
+            output = policy(obs, builder.context(turn)) if context else policy(obs)
             if self._state is not builder:
                 raise UsageError("the policy must not call its collector's collect, reset or close")
-            builder.send(turn, answer)
+            builder.send(turn, output)
         rollout, self._state = builder.finish()
         return rollout
 

@@ -1,8 +1,8 @@
 """A rollout that is being collected.
 
-The groups take turns: turn `t * groups + g` lands group g's step t-1, asks the policy, and sends off its
+The groups take turns: turn `t * groups + g` receives group g's step t-1, calls the policy, and sends its
 step t. Whatever a turn stores before it sends can be stored again with the same result, and sending is
-the engine's single commit. So after an interrupt or an error, the turn is simply taken again.
+one atomic commit. So after an interrupt or an error, the turn is simply taken again.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import numpy as np
 
 from shmvec.buffers.tree import Array, Leaf
 from shmvec.collect.columns import array_leaves
-from shmvec.collect.rollout_data import Answers, Episodes, PolicyContext, Rollout
+from shmvec.collect.rollout_data import Episodes, PolicyContext, PolicyOutputs, Rollout
 from shmvec.collect.rollout_rings import RolloutRing
 from shmvec.errors import MismatchError, ShmvecError
 from shmvec.stepping.results import ALL
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 
 
 class Group(NamedTuple):
-    """Every so-manyth env. Each worker then has a share of each group, and work while the policy runs."""
+    """Envs g, g + groups, ... Each worker then has a share of each group, and work while the policy runs."""
 
     envs: slice
     env_ids: Array
-    selection: Selection | None  #: None for all envs, which is the engine's fast path.
+    selection: Selection | None  #: None for all envs.
 
 
 class Start(NamedTuple):
@@ -52,32 +52,35 @@ class RolloutBuilder:
         self,
         stepper: Stepper,
         groups: list[Group],
-        place: RolloutRing,
+        ring: RolloutRing,
         start: Start,
         scaling: "Scaling | None",
     ) -> None:
-        self._stepper, self._groups, self._place = stepper, groups, place
+        self._stepper, self._groups, self._ring = stepper, groups, ring
         self._start, self._scaling = start, scaling
-        arena, leaves = place.ring.arena, stepper.obs_tree.leaves
-        horizon, count = shape = place.ring.depth - 1, stepper.num_envs
-        self._odd = [index for index, leaf in enumerate(leaves) if leaf.dtype is None]
+        arena, leaves = ring.ring.arena, stepper.obs_tree.leaves
+        horizon, count = shape = ring.ring.depth - 1, stepper.num_envs
+        self._pickled = [index for index, leaf in enumerate(leaves) if leaf.dtype is None]
         #: [T + 1, N, ...] for each leaf, raw.
         self._obs = [
-            np.empty((horizon + 1, count), object) if index in self._odd else arena[index]
+            np.empty((horizon + 1, count), object) if index in self._pickled else arena[index]
             for index in range(len(leaves))
         ]
         #: [T, N, ...] for each normalised leaf: what the policy saw.
-        self._seen = {
+        self._normalized = {
             index: np.empty((*shape, *leaves[index].shape), np.float32)
             for index in (scaling.leaves if scaling else ())
         }
+        is_array = stepper.obs_tree.is_leaf and not self._pickled and not self._normalized
+        #: The observations, if they are one array that the policy sees as it is.
+        self._single_array = self._obs[0] if is_array else None
         self._rewards, self._terminated, self._truncated = (
             arena[name][1:] for name in ("rewards", "terminated", "truncated")
         )
         self._restarted = np.zeros(shape, bool)
-        #: By step and group: the envs that were cut short, and each leaf of their final observations.
+        #: By step and group: the envs that were truncated, and each leaf of their final observations.
         self._finals: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
-        self._answers = Answers(stepper.action_tree, shape)
+        self._outputs = PolicyOutputs(stepper.action_tree, shape)
         self._sent: list[list[Job]] = []  # For each turn taken.
         self._last_turn = horizon * len(groups)
         for column, first in zip(self._obs, start.obs, strict=True):
@@ -93,16 +96,18 @@ class RolloutBuilder:
         return range(len(self._sent), self._last_turn)
 
     def observe(self, turn: int) -> Any:
-        """Land the group's last step. Returns a copy of its observations: a policy may keep or change it."""
-        t, group = self._land(turn)
+        """Receive the group's last step. Returns a copy of its observations, for the policy to keep."""
+        t, group = self._receive(turn)
+        if self._single_array is not None:
+            return self._single_array[t, group.envs].copy()
         columns: list[Any] = []
         for index, column in enumerate(self._obs):
             rows = column[t, group.envs]
-            if index in self._seen:
+            if index in self._normalized:
                 columns.append(seen := self._scaled(index, rows))
-                self._seen[index][t, group.envs] = seen
+                self._normalized[index][t, group.envs] = seen
             else:
-                columns.append(tuple(deepcopy(rows)) if index in self._odd else rows.copy())
+                columns.append(tuple(deepcopy(rows)) if index in self._pickled else rows.copy())
         return self._stepper.obs_tree.nest(columns)
 
     def context(self, turn: int) -> PolicyContext:
@@ -114,12 +119,12 @@ class RolloutBuilder:
         infos = self._stepper.reader.tables.info.merged(ALL if selection is None else env_ids)
         return PolicyContext(env_ids.copy(), is_first, infos)
 
-    def send(self, turn: int, answer: Any) -> None:
+    def send(self, turn: int, output: Any) -> None:
         """Check and keep what the policy returned, and start the group's step."""
         stepper, (t, group) = self._stepper, self._locate(turn)
-        columns, extras = self._answers.split(answer)
-        jobs = stepper.step_jobs(stepper.action_tree.nest(columns), group.selection, (self._place.id, t + 1))
-        self._answers.store(t, group.envs, columns, extras)
+        columns, extras = self._outputs.split(output)
+        jobs = stepper.step_jobs(stepper.action_tree.nest(columns), group.selection, (self._ring.id, t + 1))
+        self._outputs.store(t, group.envs, columns, extras)
         self._sent.append(jobs)
         stepper.group.submit(jobs)
         if t:
@@ -127,11 +132,12 @@ class RolloutBuilder:
 
     def finish(self) -> tuple[Rollout, Start]:
         for turn in range(self._last_turn, self._last_turn + len(self._groups)):
-            self._land(turn)
+            self._receive(turn)
         nest, restarted = self._stepper.obs_tree.nest, self._restarted
         raw, ended = self._rewards.copy(), self._terminated | self._truncated
-        done, running = self._start.episodes.advanced(raw, ended)
-        whole = ~restarted[ended]
+        steps, env_ids = ends = _index_of(ended)
+        done, running = self._start.episodes.advanced(raw, ends)
+        whole = ~restarted[ends]
         last = [deepcopy(column[-1]) for column in self._obs]
         final_obs, final_index = self._stack_finals()
         rewards, discounted = raw.copy(), self._start.discounted
@@ -139,20 +145,20 @@ class RolloutBuilder:
             rewards, discounted = self._scaling.finish(rewards, ended, discounted)
         rollout = Rollout(
             obs=nest([self._hand_out(index) for index in range(len(last))]),
-            actions=self._answers.actions(),
+            actions=self._outputs.actions(),
             # Copies, so that rewards kept for a log do not keep the observations too.
             rewards=rewards,
             terminated=self._terminated.copy(),
             truncated=self._truncated.copy(),
             restarted=restarted,
-            extras=self._answers.extras,
-            next_obs=self._as_seen(deepcopy(last)),
-            final_obs=self._as_seen(final_obs),
+            extras=self._outputs.extras,
+            next_obs=self._for_policy(deepcopy(last)),
+            final_obs=self._for_policy(final_obs),
             final_index=final_index,
             raw_rewards=raw,
             episode_returns=done.returns[whole],
             episode_lengths=done.lengths[whole],
-            episode_index=_index_of(ended & ~restarted),
+            episode_index=(steps[whole], env_ids[whole]),
         )
         return rollout, Start(last, running, discounted, False)
 
@@ -160,7 +166,7 @@ class RolloutBuilder:
         t, group = divmod(turn, len(self._groups))
         return t, self._groups[group]
 
-    def _land(self, turn: int) -> tuple[int, Group]:
+    def _receive(self, turn: int) -> tuple[int, Group]:
         """Wait for the group's last step, and copy out what its next one would overwrite."""
         stepper, (t, group) = self._stepper, self._locate(turn)
         if t:
@@ -169,7 +175,7 @@ class RolloutBuilder:
                 if job.error is not None:  # `absorb` would raise it only once, and the rows are torn.
                     raise ShmvecError(f"this rollout cannot be finished: {job.error}")
             stepper.absorb(jobs)
-            for index in self._odd:
+            for index in self._pickled:
                 self._obs[index][t, group.envs] = stepper.reader.pickled_obs[index][group.envs]
             if 1 in self._truncated[t - 1, group.envs].tobytes():
                 self._keep_finals(t - 1, group)
@@ -182,32 +188,39 @@ class RolloutBuilder:
         env_ids = group.env_ids[self._truncated[t, group.envs] & ~self._terminated[t, group.envs]]
         if not len(env_ids):
             return
-        values, tree = tables.final_obs.values(env_ids), stepper.obs_tree
-        if stepper.group.restarts():
+        tree, any_restarts = stepper.obs_tree, stepper.group.restarts()
+        if tree.is_leaf and not any_restarts:
+            batch, (leaf,) = tables.final_obs.arrays(env_ids), tree.leaves
+            if batch is not None and _fits(batch, leaf):  # Thousands of compiled envs can end at once.
+                self._finals[t, group.envs.start] = env_ids, [batch]
+                return
+        values = tables.final_obs.values(env_ids)
+        if any_restarts:
             for row, info in enumerate(tables.final_info.values(env_ids)):
                 if info.get("restarted") is True:
-                    # The lost episode is worth what its last observation was, not what a new one is.
+                    # Bootstrap the lost episode from its last observation, not from the new episode's first.
                     values[row] = tree.nest([column[t, env_ids[row]] for column in self._obs])
                     self._restarted[t, env_ids[row]] = True
         self._finals[t, group.envs.start] = env_ids, [_stacked(leaf, env_ids, values) for leaf in tree.leaves]
 
     def _stack_finals(self) -> tuple[list[Array], tuple[Array, Array]]:
-        cut = self._truncated & ~self._terminated
-        order = np.flatnonzero(cut)
+        count, order = self._stepper.num_envs, np.flatnonzero(self._truncated & ~self._terminated)
         columns = [np.empty((len(order), *column.shape[2:]), column.dtype) for column in self._obs]
         for (t, _), (env_ids, parts) in self._finals.items():
-            rows = order.searchsorted(t * cut.shape[1] + env_ids)
+            rows = order.searchsorted(t * count + env_ids)
             for column, part in zip(columns, parts, strict=True):
                 column[rows] = part
-        return columns, _index_of(cut)
+        return columns, np.divmod(order, count)
 
     def _hand_out(self, index: int) -> Array:
-        if index in self._seen:
-            return self._seen[index]
-        return self._obs[index][:-1] if index in self._odd else self._place.hand_out(index)
+        if index in self._normalized:
+            return self._normalized[index]
+        return self._obs[index][:-1] if index in self._pickled else self._ring.hand_out(index)
 
-    def _as_seen(self, columns: list[Array]) -> Any:
-        scaled = [self._scaled(i, column) if i in self._seen else column for i, column in enumerate(columns)]
+    def _for_policy(self, columns: list[Array]) -> Any:
+        scaled = [
+            self._scaled(i, column) if i in self._normalized else column for i, column in enumerate(columns)
+        ]
         return self._stepper.obs_tree.nest(scaled)
 
     def _scaled(self, index: int, rows: Array) -> Array:
@@ -215,12 +228,15 @@ class RolloutBuilder:
         return self._scaling.scale(index, rows)
 
 
+def _fits(batch: Array, leaf: Leaf) -> bool:
+    return leaf.dtype is not None and batch.dtype == leaf.dtype and batch.shape[1:] == leaf.shape
+
+
 def _stacked(leaf: Leaf, env_ids: Array, observations: list[Any]) -> Array:
     """A leaf of final observations, which come as the envs returned them, in its space's dtype."""
     if not leaf.path and leaf.dtype is not None:
-        with contextlib.suppress(ValueError):  # Thousands of compiled envs can end at once.
-            batch = np.array(observations)
-            if batch.dtype == leaf.dtype and batch.shape[1:] == leaf.shape:
+        with contextlib.suppress(ValueError):  # They are ragged, which the loop below reports.
+            if _fits(batch := np.array(observations), leaf):
                 return batch
     column = np.empty((len(env_ids), *leaf.shape), object if leaf.dtype is None else leaf.dtype)
     for row, obs in enumerate(observations):

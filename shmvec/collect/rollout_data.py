@@ -1,6 +1,6 @@
 """What a rollout holds, and the bookkeeping that needs no worker."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -52,53 +52,62 @@ class Episodes(NamedTuple):
     returns: Array  #: float64
     lengths: Array  #: int64
 
-    def advanced(self, rewards: Array, ended: Array) -> tuple["Episodes", "Episodes"]:
-        """From the running episodes [N] and steps [T, N]: those that end, in order, and those that run on."""
+    def advanced(self, rewards: Array, ends: tuple[Array, Array]) -> tuple["Episodes", "Episodes"]:
+        """Add `rewards` [T, N] to the running episodes [N]. Returns those that end and those that run on.
+
+        `ends` is (t [E], env [E]) of the steps that end an episode, in order.
+        """
+        steps, env_ids = ends
         total, began = self.returns.copy(), -self.lengths
-        returns, lengths = [total[:0]], [began[:0]]
-        for t in range(len(rewards)):
-            total += rewards[t]
-            if len(envs := ended[t].nonzero()[0]):
-                returns.append(total[envs])
-                lengths.append(t + 1 - began[envs])
-                total[envs], began[envs] = 0, t + 1
-        return Episodes(np.concatenate(returns), np.concatenate(lengths)), Episodes(total, len(ended) - began)
+        returns, starts = np.empty(len(steps)), np.empty(len(steps), np.int64)
+        edges = steps.searchsorted(np.arange(len(rewards) + 1)).tolist()
+        # Rewards are added step by step, so that a return rounds as it does in a serial loop.
+        for t, row in enumerate(rewards):
+            total += row
+            if (first := edges[t]) != (last := edges[t + 1]):
+                envs = env_ids[first:last]
+                returns[first:last], starts[first:last] = total[envs], began[envs]
+                total[envs], began[envs] = 0.0, t + 1
+        return Episodes(returns, steps + 1 - starts), Episodes(total, len(rewards) - began)
 
 
-class Answers:
+class PolicyOutputs:
     """What the policy has returned in one rollout, as arrays [T, N, ...]."""
 
     def __init__(self, tree: Tree, shape: tuple[int, int]) -> None:
         self._tree, self._shape = tree, shape
+        self._pickled = {index for index, leaf in enumerate(tree.leaves) if leaf.dtype is None}
         self._actions: dict[int, Array] = {}
         self.extras: dict[Any, Array] = {}
 
     def actions(self) -> Any:
         return self._tree.nest([self._actions[index] for index in range(len(self._tree.leaves))])
 
-    def split(self, answer: Any) -> tuple[list[Any], Mapping[Any, Any]]:
+    def split(self, output: Any) -> tuple[list[Any], Mapping[Any, Any]]:
         """A column for each leaf of the actions, with tensors fetched, and the extras."""
-        actions, extras = split_answer(answer, self._tree)
+        if type(output) is np.ndarray and self._tree.is_leaf:
+            return [output], {}
+        actions, extras = split_answer(output, self._tree)
         columns = [leaf.pick(actions) for leaf in self._tree.leaves]
         return [as_array(column) if is_tensor(column) else column for column in columns], extras
 
-    def store(self, t: int, envs: slice, columns: Iterable[Any], extras: Mapping[Any, Any]) -> None:
+    def store(self, t: int, envs: slice, columns: Sequence[Any], extras: Mapping[Any, Any]) -> None:
         """Keep checked action columns, and check and keep the extras. Storing again overwrites."""
-        count = len(range(self._shape[1])[envs])
-        if t == envs.start == 0:  # What a failed first try left must not bind the next.
+        if t == 0 and envs.start == 0:  # A failed first try must not fix the extras and dtypes of the next.
             self._actions, self.extras = {}, {}
         elif extras.keys() != self.extras.keys():
             raise ValueError(
                 f"the policy returned the extras {list(extras)}, but {list(self.extras)} earlier in this "
                 "rollout; return the same each time, or call reset to drop the unfinished rollout"
             )
-        for index, (leaf, column) in enumerate(zip(self._tree.leaves, columns, strict=True)):
-            if leaf.dtype is None:
-                column = object_array([None] * count if column is None else deepcopy(column))
+        for index, column in enumerate(columns):
+            if index in self._pickled:
+                column = object_array([None] * self._count(envs) if column is None else deepcopy(column))
             self._put(self._actions, index, t, envs, np.asarray(column))
         for name, value in extras.items():
             array = as_array(value)
-            expected = (count, *(self.extras[name].shape[2:] if name in self.extras else array.shape[1:]))
+            row_shape = self.extras[name].shape[2:] if name in self.extras else array.shape[1:]
+            expected = (self._count(envs), *row_shape)
             if array.shape != expected:
                 raise ValueError(
                     f"the policy's extra {name!r} has shape {array.shape}, but must have {expected}: "
@@ -106,9 +115,12 @@ class Answers:
                 )
             self._put(self.extras, name, t, envs, array)
 
+    def _count(self, envs: slice) -> int:
+        return len(range(self._shape[1])[envs])
+
     def _put(self, arrays: dict[Any, Array], name: Any, t: int, envs: slice, rows: Array) -> None:
-        if name not in arrays:
-            arrays[name] = np.zeros((*self._shape, *rows.shape[1:]), rows.dtype)
-        elif rows.dtype != (dtype := arrays[name].dtype):  # Say, an int at first and a fraction now.
-            arrays[name] = arrays[name].astype(np.result_type(dtype, rows.dtype), copy=False)
-        arrays[name][t, envs] = rows
+        if (array := arrays.get(name)) is None:
+            arrays[name] = array = np.zeros((*self._shape, *rows.shape[1:]), rows.dtype)
+        elif rows.dtype != array.dtype:  # Say, an int at first and a fraction now.
+            arrays[name] = array = array.astype(np.result_type(array.dtype, rows.dtype), copy=False)
+        array[t, envs] = rows

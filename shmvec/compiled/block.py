@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.buffers.tree import Array
+from shmvec.compiled.cached import cached_kernel
 from shmvec.compiled.episodes import DUE, RESTARTED, UNDER_WAY
 from shmvec.compiled.rows import EnvRows
 from shmvec.compiled.single import SingleEnv
@@ -21,11 +22,15 @@ class CompiledBlock:
         self._envs = envs
         self._singles: dict[int, SingleEnv] = {}
         self._all_began = False  # Whether every env has been reset, and none has a restart to report.
+        self._ended = np.zeros(len(envs.all), np.int64)
+        _compile_kernels()
         self.specs = [EnvSpec(envs.env.observation_space, envs.env.action_space, {"render_modes": []}, None)]
 
     def attach(self, buffers: BlockBuffers) -> None:
         self._buffers = buffers
         self._kept_options: dict[int, Any] = {}
+        #: The schema id of a final observation, and the rows of its table. Set by the first one.
+        self._finals: tuple[int, Array] | None = None
         self._infos_clear = False  # Clearing infos reads a word for every env, so it is done only once.
         self._after_end = DUE if buffers.autoreset_mode == NEXT_STEP else UNDER_WAY
         self._envs.running = np.frombuffer(buffers.running, np.int64)
@@ -39,10 +44,10 @@ class CompiledBlock:
         envs, chosen = self._envs, self._array(rows)
         restarted = _NO_ROWS if self._all_began else self._find_restarted(chosen)
         outcome = out.rewards, out.terminated, out.truncated
-        envs.step(chosen, np.asarray(actions[0]), outcome, self._after_end, self._kept_options)
+        all_under_way = self._all_began and self._after_end == UNDER_WAY
+        envs.step(chosen, np.asarray(actions[0]), outcome, self._after_end, self._kept_options, all_under_way)
         self._store(chosen, out)
-        if self._buffers.autoreset_mode == SAME_STEP and len(ended := self._find_ended(chosen, out)):
-            self._keep_finals(ended, out)
+        if self._buffers.autoreset_mode == SAME_STEP and len(ended := self._keep_finals(chosen, out)):
             self._autoreset(np.setdiff1d(ended, restarted) if len(restarted) else ended, out)
         if len(restarted):
             self._infos_clear = False
@@ -69,7 +74,7 @@ class CompiledBlock:
         return function(self._singles[row], *args)
 
     def close(self, before: Callable[[int], None]) -> None:
-        self._envs.running = np.zeros(1, np.int64)  # Lets go of the link's shared memory.
+        self._envs.running = np.zeros(1, np.int64)  # Releases the link's shared memory.
 
     def _array(self, rows: Sequence[int]) -> Array:
         return self._envs.all if len(rows) == len(self._envs.all) else np.array(rows, np.int64)
@@ -79,24 +84,26 @@ class CompiledBlock:
         self._all_began = self._envs.phases.max() < RESTARTED
         return rows[self._envs.phases[rows] == RESTARTED]  # type: ignore[no-any-return]
 
-    def _find_ended(self, rows: Array, out: SlotView) -> Array:
-        over = out.terminated | out.truncated
-        return over.nonzero()[0] if rows is self._envs.all else rows[over[rows]]
-
     def _store(self, rows: Array, out: SlotView) -> None:
         self._envs.observe(rows, _obs(out))
         if not self._infos_clear:
             self._buffers.info.ids[rows] = 0
             self._infos_clear = not self._buffers.info.ids.any()
 
-    def _keep_finals(self, rows: Array, out: SlotView) -> None:
-        table, obs = self._buffers.final_obs, _obs(out)
-        if obs.ndim > 1:
-            table.ids[rows], finals = table.as_arrays(obs.dtype, obs.shape[1:])
-            finals[rows] = obs[rows]
-        else:  # These are handed out as numbers, not as arrays.
-            table.write_each(rows.tolist(), list(obs[rows]))
-        self._buffers.final_info.ids[rows] = 0
+    def _keep_finals(self, rows: Array, out: SlotView) -> Array:
+        """Record the final observations and infos of the envs that have ended, and return their rows."""
+        ended = self._ended[: _find_ended(rows, out.terminated, out.truncated, self._ended)]
+        if not len(ended):
+            return ended
+        table, obs, info_ids = self._buffers.final_obs, _obs(out), self._buffers.final_info.ids
+        if obs.ndim == 1:  # These are handed out as numbers, not as arrays.
+            table.write_each(ended.tolist(), list(obs[ended]))
+            info_ids[ended] = 0
+            return ended
+        if self._finals is None:
+            self._finals = table.as_arrays(obs.dtype, obs.shape[1:])
+        _copy_finals(ended, np.frombuffer(obs, np.uint8), *self._finals, table.ids, info_ids)
+        return ended
 
     def _autoreset(self, rows: Array, out: SlotView) -> None:
         kept = self._kept_options
@@ -107,3 +114,33 @@ class CompiledBlock:
 def _obs(out: SlotView) -> Any:
     """A compiled env's observation is one array, so it has one leaf."""
     return out.obs[0]
+
+
+@cached_kernel
+def _find_ended(rows: Array, terminated: Array, truncated: Array, ended: Array) -> int:
+    """Write those of `rows` that have a flag to `ended`. Returns their count."""
+    count = 0
+    for row in rows:
+        ended[np.uint64(count)] = row  # Kept only if `count` moves on. A branch would be mispredicted.
+        count += terminated[np.uint64(row)] | truncated[np.uint64(row)]
+    return count
+
+
+@cached_kernel
+def _copy_finals(
+    rows: Array, obs: Array, schema_id: int, table: Array, obs_ids: Array, info_ids: Array
+) -> None:
+    """Copy these rows of `obs`, which is flat bytes, to `table`, and record an empty final info for each."""
+    obs_rows = obs.reshape((len(table), -1))
+    for row in rows:
+        obs_ids[row], info_ids[row] = schema_id, 0
+        source, target = obs_rows[row], table[row]
+        for byte in range(len(source)):
+            target[byte] = source[byte]
+
+
+def _compile_kernels() -> None:
+    """The first episode may end at any step, and compiling then would count against `step_timeout`."""
+    flags, ids, table = np.zeros(1, bool), np.zeros(1, np.int64), np.zeros((1, 1), np.uint8)
+    _find_ended(_NO_ROWS, flags, flags, ids)
+    _copy_finals(_NO_ROWS, table[0], 0, table, ids, ids)

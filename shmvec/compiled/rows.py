@@ -1,5 +1,6 @@
 """Many copies of a compiled env, a row for each."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -32,20 +33,21 @@ class EnvRows:
         self._elapsed = np.zeros(count, np.int32)
         self._limit = env.max_episode_steps or MOST_STEPS + 1
         self._actions = _Actions(env.action_space, self._loops.action, count)
+        space = env.observation_space
+        # One observation as one item. numpy scatters those several times as fast as it does short rows.
+        self._obs_item = np.dtype((np.void, space.dtype.itemsize * math.prod(space.shape)))
         self._one_run, self._runs = np.array([[0, count]], np.uint64), np.zeros((count, 2), np.uint64)
         # Each run yields one more than it has idle envs.
         self._acting, self._due = np.zeros((2 * count, 2), np.uint64), np.zeros(count, np.int64)
         if self._observe is None:
-            self._as_obs = self.states.view(self.states.dtype[0].base).reshape(
-                count, *env.observation_space.shape
-            )
+            self._as_obs = self.states.view(self.states.dtype[0].base).reshape(count, *space.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Some arrays are views of others, which a plain copy would part."""
-        return EnvRows, (self.env, len(self.all)), self._lasting()
+        """Some arrays are views of others, and a plain copy would not keep that."""
+        return EnvRows, (self.env, len(self.all)), self._saved_arrays()
 
     def __setstate__(self, arrays: Sequence[Array]) -> None:
-        for own, given in zip(self._lasting(), arrays, strict=True):
+        for own, given in zip(self._saved_arrays(), arrays, strict=True):
             own[:] = given
 
     def reset(self, rows: Array, seeds: Sequence[Any] = (), options: Sequence[Any] = ()) -> None:
@@ -53,7 +55,7 @@ class EnvRows:
         for row, seed in zip(rows.tolist() if seeds else (), seeds, strict=True):
             if seed is not None:
                 seed_stream(self._streams, row, seed)
-        self._draw_starts(rows, options)
+        self._reset_states(rows, options)
         self._elapsed[rows], self.phases[rows] = 0, UNDER_WAY
 
     def step(
@@ -63,19 +65,27 @@ class EnvRows:
         outcome: tuple[Array, Array, Array],
         after_end: int = UNDER_WAY,
         options: Mapping[int, Any] | None = None,
+        all_under_way: bool = False,
     ) -> None:
         """Step `rows`; those that are due are reset instead, with their `options`.
 
         `outcome` takes the rewards and both flags. Envs whose episode ends get the phase `after_end`.
+        A caller that knows every env to be under way says so, and saves the search for those that are not.
         """
         runs, phases, elapsed = self._runs_of(rows), self.phases, self._elapsed
         rewards, terminated, truncated = outcome
         taken = self._actions.take(rows, actions, phases)
-        acting, due = episodes.set_aside(runs, phases, elapsed, rewards, terminated, self._acting, self._due)
-        self._run(self._step, self._acting[:acting], taken, self._streams, rewards, terminated)
+        if all_under_way:
+            acting, due = runs, 0
+        else:
+            count, due = episodes.set_aside(
+                runs, phases, elapsed, rewards, terminated, self._acting, self._due
+            )
+            acting = self._acting[:count]
+        self._run(self._step, acting, taken, self._streams, rewards, terminated)
         if due:
             rows = self._due[:due]
-            self._draw_starts(rows, [options.get(row) for row in rows.tolist()] if options else ())
+            self._reset_states(rows, [options.get(row) for row in rows.tolist()] if options else ())
         episodes.settle(runs, phases, elapsed, self._limit, after_end, terminated, truncated)
 
     def observe(self, rows: Array, obs: Array) -> None:
@@ -85,16 +95,17 @@ class EnvRows:
         elif len(rows) == len(self.all):
             obs[...] = self._as_obs
         else:
-            obs[rows] = self._as_obs.take(rows, axis=0)
+            taken = self._as_obs.take(rows, 0).astype(obs.dtype, copy=False)
+            np.frombuffer(obs, self._obs_item)[rows] = np.frombuffer(taken, self._obs_item)
 
     def require_reset(self, rows: Array) -> None:
-        if len(unborn := rows[self.phases[rows] == NEVER_RESET]):
-            raise EnvsFailed({unborn.item(0): ResetNeeded("the env was never reset; call reset first")})
+        if len(never_reset := rows[self.phases[rows] == NEVER_RESET]):
+            raise EnvsFailed({never_reset.item(0): ResetNeeded("the env was never reset; call reset first")})
 
     def cancel_due(self) -> None:
         self.phases[self.phases != NEVER_RESET] = UNDER_WAY
 
-    def _lasting(self) -> tuple[Array, ...]:
+    def _saved_arrays(self) -> tuple[Array, ...]:
         return self.states, self.params, self.phases, self._streams, self._elapsed
 
     def _runs_of(self, rows: Array) -> Array:
@@ -102,7 +113,7 @@ class EnvRows:
             return self._one_run
         return self._runs[: episodes.group(rows, self._runs)]
 
-    def _draw_starts(self, rows: Array, options: Sequence[Any]) -> None:
+    def _reset_states(self, rows: Array, options: Sequence[Any]) -> None:
         if not options or all(given is None for given in options):
             return self._run(self._reset, rows, self._streams)
         usual = self.params[rows]

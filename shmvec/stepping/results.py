@@ -1,4 +1,4 @@
-"""Reads finished rows out of the ring and the board, as arrays that are the caller's own."""
+"""Reads finished rows out of the ring and the step buffers, as arrays that are the caller's own."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmvec.buffers.infos import mask_of, merge_infos, object_column
 from shmvec.buffers.records import ALL as ALL
 from shmvec.buffers.records import RecordReader, Rows
 from shmvec.buffers.ring import Lease, Ring
@@ -45,25 +44,47 @@ class Finals(NamedTuple):
 
 
 class Tables:
-    """The infos and final observations on the board."""
+    """The infos and final observations in the step buffers."""
 
-    def __init__(self, board: StepBuffers, schemas: dict[int, Schema], autoreset_mode: str) -> None:
+    def __init__(self, buffers: StepBuffers, schemas: dict[int, Schema], autoreset_mode: str) -> None:
         self.info, self.final_info, self.final_obs = (
-            RecordReader(*board.table(name, ALL), schemas) for name in TABLES
+            RecordReader(*buffers.table(name, ALL), schemas) for name in TABLES
         )
-        self.reward_is_float32 = board.reward_is_float32
+        self.reward_is_float32 = buffers.reward_is_float32
         self.same_step = autoreset_mode == SAME_STEP
-        self._env_ids = np.arange(len(board.job))
+        self._env_ids = np.arange(len(buffers.job))
 
     def finals(self, rows: Rows, terminated: Array, truncated: Array) -> Finals | None:
+        """The episodes that ended in a batch, if any did."""
         if not (self.same_step and (1 in terminated.tobytes() or 1 in truncated.tobytes())):
             return None
-        positions = (terminated | truncated).nonzero()[0]
-        envs = positions if rows is ALL else self._env_ids[rows][positions]
-        if len(envs) > _FEW:
-            return Finals(positions.tolist(), self.final_obs.values(envs), self.final_info.values(envs))
-        few = envs.tolist()
-        return Finals(positions.tolist(), self.final_obs.each(few), self.final_info.each(few))
+        positions, envs = self._locate(rows, terminated | truncated)
+        return Finals(positions.tolist(), _values(self.final_obs, envs), _values(self.final_info, envs))
+
+    def merged_finals(self, rows: Rows, ended: Array) -> dict[str, Any]:
+        """The same in Gymnasium's layout. `ended` is bool [n], and becomes one of the masks."""
+        positions, envs = self._locate(rows, ended)
+        values: Any = self.final_obs.arrays(envs) if len(envs) > _FEW else None
+        if values is None or values.ndim == 1:  # The rows of the latter would be scalars.
+            values = _values(self.final_obs, envs)
+        final_obs = np.empty(len(ended), object)
+        # Assigning the values themselves would make numpy look inside each observation.
+        final_obs[positions] = np.fromiter(values, object, len(envs))
+        return {
+            "final_obs": final_obs,
+            "_final_obs": ended,
+            "final_info": self.final_info.scattered(envs, positions, ended),
+            "_final_info": ended.copy(),
+        }
+
+    def _locate(self, rows: Rows, mask: Array) -> tuple[Array, Array]:
+        """The positions in a batch at which `mask` is true, and the envs that stand there."""
+        positions = mask.nonzero()[0]
+        return positions, positions if rows is ALL else self._env_ids[rows][positions]
+
+
+def _values(table: RecordReader, envs: Array) -> list[Any]:
+    return table.values(envs) if len(envs) > _FEW else table.each(envs.tolist())
 
 
 #: Builds a batch's infos from the tables, given its envs and their flags.
@@ -73,19 +94,15 @@ InfoStyle = Callable[[Tables, Rows, Array, Array], Any]
 def merged_infos(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> dict[Any, Any]:
     """Gymnasium's layout since its version 1.1."""
     infos = tables.info.merged(rows)
-    if tables.same_step and (finals := tables.finals(rows, terminated, truncated)):
-        count, mask = len(terminated), mask_of(finals.positions, len(terminated))
-        infos["final_obs"] = object_column(dict(zip(finals.positions, finals.obs, strict=True)), count)
-        infos["_final_obs"] = mask
-        infos["final_info"] = merge_infos(dict(zip(finals.positions, finals.infos, strict=True)), count)
-        infos["_final_info"] = mask.copy()
+    if tables.same_step and (1 in terminated.tobytes() or 1 in truncated.tobytes()):
+        infos |= tables.merged_finals(rows, terminated | truncated)
     return infos
 
 
 class ResultReader:
-    """The engine's own ring, and the reading of results from it."""
+    """The stepper's own ring, and the reading of results from it."""
 
-    ring_id: int  #: What the workers know the ring by. The engine sets it.
+    ring_id: int  #: What the workers know the ring by. The stepper sets it.
 
     def __init__(
         self,
@@ -150,11 +167,11 @@ class ResultReader:
         return ResultReader(self._tree, num_envs, self.tables, self._read_infos, True, self.pickled_obs)
 
     def absorb(self, first_env: int, mail: list[dict[int, Any]]) -> None:
-        """Take in the odd values of a job, whose worker's envs begin at `first_env`."""
+        """Take in the pickled values of a job, whose worker's envs begin at `first_env`."""
         *records, observations = mail
         tables = self.tables
         for table, values in zip((tables.info, tables.final_info, tables.final_obs), records, strict=True):
-            table.odd.update({first_env + row: odd for row, odd in values.items()})
+            table.pickled.update({first_env + row: leaves for row, leaves in values.items()})
         for index, values in observations.items():
             for row, value in values.items():
                 self.pickled_obs[index][first_env + row] = value
@@ -164,9 +181,16 @@ class ResultReader:
         if rows is ALL:
             return self.readers[slot]()
         leaves, rewards, terminated, truncated = self._slots[slot]
-        odd = self.pickled_obs
-        obs = self._tree.nest(
-            [tuple(odd[i][rows]) if i in odd else leaf[rows] for i, leaf in enumerate(leaves)]
-        )
+        pickled = self.pickled_obs
+        # For rows of more than one number, `take` is several times as fast as indexing.
+        if self._tree.is_leaf and not pickled:
+            obs = leaves[0].take(rows, 0)
+        else:
+            obs = self._tree.nest(
+                [
+                    tuple(pickled[i][rows]) if i in pickled else leaf.take(rows, 0)
+                    for i, leaf in enumerate(leaves)
+                ]
+            )
         rewards, terminated, truncated = rewards[rows], terminated[rows], truncated[rows]
         return obs, rewards, terminated, truncated, self._read_infos(self.tables, rows, terminated, truncated)

@@ -3,6 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
+from shmvec.buffers.infos import merge_infos
 from shmvec.buffers.records import ALL, RecordReader, RecordWriter
 from shmvec.buffers.schema import Schema
 from tests.support import assert_same
@@ -29,15 +30,19 @@ scalars = st.sampled_from(
 flat_dicts = st.dictionaries(st.sampled_from(["a", 1, True]), scalars, max_size=3)
 
 
-def round_trips(steps):
-    ids, data, schemas = np.zeros(2, np.int64), np.zeros((2, 64), np.uint8), {}
+def table(rows):
+    ids, data, schemas = np.zeros(rows, np.int64), np.zeros((rows, 64), np.uint8), {}
     writer = RecordWriter(ids, data, lambda form: schemas.update({Schema(form).id: Schema(form)}))
-    reader = RecordReader(ids, data, schemas)
+    return writer, RecordReader(ids, data, schemas), data
+
+
+def round_trips(steps):
+    writer, reader, data = table(2)
     for pair in steps:
         for _ in range(3):  # The form is learnt, then recognised, then expected.
             data.fill(0)
             writer.write_each(range(2), pair)
-            reader.odd.update(writer.odd)
+            reader.pickled.update(writer.odd)
             yield reader.values(ALL), list(pair)
 
 
@@ -53,3 +58,28 @@ def test_any_value_comes_back_as_it_went_in(steps):
 def test_flat_dicts_keep_their_keys_order_and_types_as_those_change(steps):
     for got, want in round_trips(steps):
         assert repr(got) == repr(want)
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(["a", "_a", "final_obs"]), values), min_size=1, max_size=2))
+@example(
+    [
+        {"a": 1, "b": {"c": np.float32(2), "d": np.ones(2)}},
+        {"a": 4, "b": {"c": np.float32(5), "d": np.zeros(2)}},
+    ]
+)
+def test_the_dicts_of_some_envs_are_merged_as_single_dicts_are(infos):
+    (writer, reader, _), pair = table(3), (infos[0], infos[-1])
+    writer.write_each([2, 0], pair)
+    reader.pickled.update(writer.odd)
+    got = reader.scattered(np.array([2, 0]), np.array([1, 3]), np.array([False, True, False, True]))
+    assert_same(got, merge_infos({1: pair[0], 3: pair[1]}, 4))
+
+
+@given(
+    npst.arrays(st.sampled_from(["?", "u1", "i2", "f8"]), st.sampled_from([(3,), (3, 0), (3, 1), (3, 2, 3)]))
+)
+def test_arrays_of_one_form_are_read_as_one_array(batch):
+    writer, reader, _ = table(4)
+    writer.write_each(range(4), [*(batch[row, ...] for row in range(3)), np.zeros(5)])
+    assert_same(reader.arrays(np.array([2, 0])), batch[[2, 0]])
+    assert reader.arrays(np.array([2, 3])) is None
