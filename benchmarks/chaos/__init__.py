@@ -1,0 +1,1 @@
+"""Kills, stops and interrupts each class that owns workers, and compares its results with a serial model."""
