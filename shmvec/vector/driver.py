@@ -25,7 +25,27 @@ _ABSENT = object()  # In the column of a log that only some envs gave.
 
 
 class Driver(StepperOwner):
-    """Runs a policy in envs, and tells callbacks of each transition. See docs/driver.md."""
+    """Runs a policy in envs, and passes each transition to callbacks. It takes the place of
+    `embodied.Driver`.
+
+    An embodied env has `obs_space`, `act_space` and `step(action) -> obs`, where the action key "reset"
+    begins an episode. Gymnasium envs work too, under the keys of their Dict spaces, or else "observation" and
+    "action". No seeds are passed, so seed each env in its factory.
+
+    Args:
+        make_env_fns: A function for each env, which builds it in a worker.
+        parallel: False steps the envs in the caller's process, with the same results. It overrides
+            `num_workers`.
+        options: A dict of `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+        **kwargs: Passed to the policy and to every callback.
+
+    Attributes:
+        length: The number of envs.
+        carry: The policy's state.
+        acts: The actions for the next step, a dict of arrays [length, ...].
+        callbacks: The list that `on_step` appends to.
+    """
 
     def __init__(
         self,
@@ -35,7 +55,6 @@ class Driver(StepperOwner):
         options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`options` are shmvec's. `kwargs` go to the policy and to every callback."""
         self.parallel, self.kwargs = parallel, kwargs
         attached = isinstance(make_env_fns, Supervision)
         if attached and not parallel:
@@ -64,26 +83,53 @@ class Driver(StepperOwner):
 
     @functools.cached_property
     def obs_space(self) -> dict[str, Any]:
-        """That of env 0."""
+        """The observation spaces of env 0, by key.
+
+        For a Gymnasium env they are `elements.Space` objects, or named tuples of `dtype`, `shape`, `low` and
+        `high` where elements is not installed.
+        """
         return _as_elements(self._spaces[0])
 
     @functools.cached_property
     def act_space(self) -> dict[str, Any]:
-        """That of env 0."""
+        """The action spaces of env 0, by key, in the same form as `obs_space`."""
         return _as_elements(self._spaces[1])
 
     def reset(self, init_policy: Callable[[int], Any] | None = None) -> None:
-        """Make the next step begin an episode in every env, with the carry `init_policy(length)`."""
+        """Make the next step begin an episode in every env. Callbacks that are still due are dropped.
+
+        Args:
+            init_policy: `init_policy(length)` gives the new carry. Without it the carry is None.
+        """
         self._begin_episodes()
         self.carry = None if init_policy is None else init_policy(self.length)
 
     def on_step(self, callback: Callable[..., object]) -> None:
-        """After each step, call `callback(transition, env_index, **kwargs)` for each env in order."""
+        """Add a callback, which runs after each step for each env in order.
+
+        Args:
+            callback: `callback(transition, env_index, **kwargs)`. The transition is a dict of that env's
+                observation, action (without "reset"), policy outputs and logs. It is safe to keep; its arrays
+                are views that keep their step's batch in memory.
+        """
         self.callbacks.append(callback)
 
     def __call__(self, policy: Policy, steps: float = 0, episodes: float = 0) -> None:
-        """Run until this call has seen `steps` transitions over all envs, and `episodes` ends."""
-        self._announce()
+        """Step the envs until both counts are reached. The counts start from zero at each call.
+
+        Episodes and the carry go on from the last call. If the policy raises, the next call gives it the same
+        observation again. If a callback raises, the next call first runs the remaining ones. An interrupt
+        while the envs step begins new episodes.
+
+        Args:
+            policy: `policy(carry, obs, **kwargs)` returns `carry, actions, outputs`. `obs` and `actions` are
+                dicts of arrays [length, ...], and `obs` lacks the keys under "log/". `outputs` is a dict of
+                such arrays, or of nests of them, and shares no key with `actions`. Actions are zeroed where
+                "is_last" is true.
+            steps: Transitions, summed over all envs.
+            episodes: Episodes that end.
+        """
+        self._run_callbacks()
         while steps > 0 or episodes > 0:
             episodes -= self._step(policy)
             steps -= self.length
@@ -92,15 +138,15 @@ class Driver(StepperOwner):
         spaces = self._spaces[1].items()
         self.acts: Columns = {key: np.zeros((self.length, *x.shape), x.dtype) for key, x in spaces}
         self.acts["reset"] = np.ones(self.length, bool)
-        #: A step that the policy has yet to answer. It outlasts an error, so that no transition is lost.
-        self._unanswered: tuple[Columns, Columns] | None = None
+        #: Observations and logs that the policy has yet to act on. Kept after an error, so none is lost.
+        self._pending_obs: tuple[Columns, Columns] | None = None
         #: Callbacks not yet run for the last step, as ((env, transition), callback).
         self._pending_calls: Iterable[Any] = ()
 
     def _step(self, policy: Policy) -> int:
         """Returns how many episodes ended."""
         try:
-            obs, logs = self._unanswered = self._unanswered or self._observe()
+            obs, logs = self._pending_obs = self._pending_obs or self._observe()
         except BaseException:
             self._begin_episodes()  # The envs may have stepped unseen, and an episode must have no gap.
             raise
@@ -116,13 +162,13 @@ class Driver(StepperOwner):
                 column[last] = np.zeros((), column.dtype)
         calls: Iterable[Any] = ()
         if self.callbacks:
-            patchy = any(type(column) is list for column in logs.values())
-            transitions = _transitions(obs | actions | outputs | logs, self.length, patchy)
+            some_absent = any(type(column) is list for column in logs.values())
+            transitions = _transitions(obs | actions | outputs | logs, self.length, some_absent)
             calls = itertools.product(enumerate(transitions), self.callbacks)
         actions["reset"] = last
-        # Python runs no signal handler between these stores, so the step is either unanswered or announced.
-        self.carry, self.acts, self._unanswered, self._pending_calls = carry, actions, None, calls
-        self._announce()
+        # No signal handler runs between these stores, so either the policy or the callbacks are still due.
+        self.carry, self.acts, self._pending_obs, self._pending_calls = carry, actions, None, calls
+        self._run_callbacks()
         return ended
 
     def _observe(self) -> tuple[Columns, Columns]:
@@ -182,7 +228,7 @@ class Driver(StepperOwner):
             )
         return column
 
-    def _announce(self) -> None:
+    def _run_callbacks(self) -> None:
         kwargs = self.kwargs
         for (env, transition), callback in self._pending_calls:
             callback(transition, env, **kwargs)
@@ -193,15 +239,15 @@ class KeyClash(ValueError, AssertionError):
     """embodied's Driver asserts here."""
 
 
-def _transitions(columns: Columns, length: int, patchy: bool) -> list[Columns]:
+def _transitions(columns: Columns, length: int, some_absent: bool) -> list[Columns]:
     # Not strict: running an array's iterator to its end costs an exception.
     rows = [dict(zip(columns, row)) for row in itertools.islice(zip(*columns.values()), length)]  # noqa: B905
-    return [{key: x for key, x in row.items() if x is not _ABSENT} for row in rows] if patchy else rows
+    return [{key: x for key, x in row.items() if x is not _ABSENT} for row in rows] if some_absent else rows
 
 
 def _other_keys(tables: Tables, rows: Rows, terminated: Array, truncated: Array) -> list[dict[str, Any]]:
     infos = tables.info.values(rows)
-    if 1 in truncated.tobytes():  # Only a restart truncates here, and `is_first` tells of that.
+    if 1 in truncated.tobytes():  # Only a restart truncates here, and `is_first` reports it.
         for env in truncated.nonzero()[0]:
             del infos[env]["restarted"]
     return infos

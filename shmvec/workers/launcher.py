@@ -26,7 +26,7 @@ from shmvec.workers import worker as worker_module
 from shmvec.workers.factories import Factory, common_block_factory, pack_registry
 from shmvec.workers.options import Options, check_seconds
 from shmvec.workers.protocol import Line
-from shmvec.workers.setup import Inherited, Launch, Setup, prepare_template
+from shmvec.workers.setup import Inherited, Launch, Setup
 
 _MOST_NAMED = 12  # In one warning.
 
@@ -76,7 +76,7 @@ class Launcher:
         elif self._method is None and (replaces or len(workers) > 1):
             if any(self._environ_of(worker) != environ for worker in workers):
                 return
-            prepare = functools.partial(prepare_template, self._context.argv, self._libraries)
+            prepare = functools.partial(worker_module.prepare_template, self._context.argv, self._libraries)
             self._template = Template(self._clean_start, environ, prepare)
         else:
             return
@@ -156,10 +156,12 @@ class Launcher:
                 self._packed = _pack_each(packer.pack, factories)
                 return packer, None if init is None else packer.pack(init)
             except Exception as error:
-                self._fall_back_to_fork("worker_init" if self._packed[0] else "an env factory", error)
+                self._fall_back_to_fork(
+                    "worker_init" if any(self._packed) or not factories else "an env factory", error
+                )
         packer = Packer()
         self._packed = [None] * len(factories)
-        if needs_copies and not common_block_factory(factories):
+        if needs_copies and factories and not common_block_factory(factories):
             with contextlib.suppress(Exception):  # The envs of a worker then share what the factories hold.
                 self._packed = _pack_each(packer.pack_for_fork, factories)
         script.give_tokens()

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from shmvec.context.generators import find_unseeded
 from shmvec.context.libraries import import_libraries
 from shmvec.context.own_modules import OwnModuleFinder, Source
 from shmvec.context.trainer import Context
@@ -61,13 +60,9 @@ class Launch(NamedTuple):
     home: int | None  #: Where it prefers to be: see `Waiter`.
     codec: str  #: "module:class" of the worker's codec in sessions.
 
-
-def prepare_template(argv: list[str], libraries: Sequence[str]) -> None:
-    from shmvec.workers import worker  # noqa: F401 (Every fork runs it.)
-
-    sys.argv = argv
-    import_libraries(libraries)
-    find_unseeded()
+    @property
+    def name(self) -> str:
+        return f"worker {self.worker}"
 
 
 def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited | None) -> list[Factory]:
@@ -118,7 +113,7 @@ def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited
             main.setdefault(entry_point.__qualname__, entry_point)
     factories = _Factories(launch, inherited, unpacker, shared, registry)
     try:
-        return factories.all()
+        return factories.all() if launch.envs else []
     finally:
         context.logs.set_levels()
 
