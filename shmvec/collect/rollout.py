@@ -60,6 +60,8 @@ class RolloutCollector(EnvOwner):
         self._gate, self._rings = stepper.gate, RingCache(stepper, self.horizon)
         # It changes by single assignments, so an interrupt never leaves it half updated.
         self._state: Start | RolloutBuilder | None = None
+        #: A rollout until `collect` returns it. An interrupt can still come while the lock is released.
+        self._finished: Rollout | None = None
         self.num_envs = stepper.num_envs
         self.observation_space, self.action_space = stepper.specs[0][:2]
         try:
@@ -71,7 +73,6 @@ class RolloutCollector(EnvOwner):
             self.close()
             raise
 
-    @exclusive
     def collect(self, policy: Callable[..., Any], *, context: bool | None = None) -> Rollout:
         """Take `horizon` steps in every env, and return them as a `Rollout`.
 
@@ -87,7 +88,14 @@ class RolloutCollector(EnvOwner):
         """
         if not callable(policy):
             raise TypeError(f"policy must be a function from observations to actions, not {policy!r}")
-        context = self._context if context is None else context
+        rollout = self._collect(policy, self._context if context is None else context)
+        self._finished = None  # Python runs no signal handler from the return above to the one below.
+        return rollout
+
+    @exclusive
+    def _collect(self, policy: Callable[..., Any], context: bool) -> Rollout:
+        if self._finished is not None:
+            return self._finished
         builder = self._builder()
         for turn in builder.turns_left():
             obs = builder.observe(turn)
@@ -95,8 +103,8 @@ class RolloutCollector(EnvOwner):
             if self._state is not builder:
                 raise UsageError("the policy must not call its collector's collect, reset or close")
             builder.send(turn, output)
-        rollout, self._state = builder.finish()
-        return rollout
+        self._finished, self._state = builder.finish()
+        return self._finished
 
     @exclusive
     def reset(self, seed: Any = None, options: Any = None) -> None:
@@ -109,7 +117,7 @@ class RolloutCollector(EnvOwner):
         stepper = self._stepper
         stepper.group.settle()
         ticket = stepper.prepare_reset(seed, options, into=stepper.scratch)
-        self._state = None
+        self._state = self._finished = None
         stepper.group.send(ticket)
         stepper.wait(ticket)
         self._state = Start.after_reset(stepper, stepper.reader.read(SCRATCH, ALL)[0])
@@ -120,7 +128,7 @@ class RolloutCollector(EnvOwner):
             super().close()
         finally:
             if self._stepper.closed:
-                self._state = None
+                self._state = self._finished = None
                 self._rings.clear()
 
     def _group(self, envs: slice) -> Group:

@@ -126,6 +126,31 @@ def test_an_interrupt_at_any_line_changes_neither_rollouts_nor_statistics():
     assert line > 500
 
 
+@pytest.mark.parametrize("reset", [False, True])
+def test_an_interrupt_as_collect_returns_keeps_the_rollout_until_a_reset(reset):
+    def interrupt(frame, event, function):
+        """A handler can run after any built-in. The last one in a call is the release of the lock."""
+        if event == "c_return" and function.__name__ == "release" and troubled.stats()["steps"] == 2 * 4:
+            raise KeyboardInterrupt
+
+    with (
+        RolloutCollector(FNS, 2, seed=1, num_workers=0) as calm,
+        RolloutCollector(FNS, 2, seed=1, num_workers=0) as troubled,
+    ):
+        sys.setprofile(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                troubled.collect(policy)
+        finally:
+            sys.setprofile(None)
+        if reset:
+            calm.collect(policy)
+            calm.reset(seed=2)
+            troubled.reset(seed=2)
+        for _ in range(2):
+            assert_rollout(troubled.collect(policy), fields(calm.collect(policy)))
+
+
 def test_an_interrupt_inside_an_env_in_this_process_needs_a_reset():
     def interrupt(env):
         if (env.index, env.episode, env.t) == (1, 0, 2):
