@@ -42,7 +42,10 @@ class Rollouts(Subject):
     def check(self, rollout):
         obs, episodes = np.concatenate([rollout.obs, rollout.next_obs[None]]), []
         require(
-            list(map(state_of, obs[0])) == self.model.seen, "a gap between rollouts", self.model.seen, obs[0]
+            list(map(state_of, obs[0])) == self.model.seen,
+            "a gap between rollouts",
+            self.model.seen,
+            obs[0, :, :4],
         )
         require(np.array_equal(rollout.actions, act(0, rollout.obs)), "wrong actions", rollout.actions)
         require(np.array_equal(rollout.extras["head"], rollout.obs[..., :4]), "wrong extras", rollout.extras)
