@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.chaos import collectors, faults, vector
 from benchmarks.chaos.model import require
-from shmvec.cli.arguments import whole_number
+from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.report import progress
 
 SUBJECTS = {
@@ -65,18 +65,22 @@ def main(argv: list[str] | None = None) -> None:
     add("--faults", type=whole_number(1), default=1000, help="in all, split evenly (default: %(default)s)")
     add("--only", nargs="+", choices=SUBJECTS, default=list(SUBJECTS), metavar="NAME", help="of: %(choices)s")
     add("--seed", type=whole_number(0), default=0)
+    add("--step-timeout", type=duration, default=0.3, metavar="S", help="ends a stop (default: %(default)s)")
     add("--start-method", help="where a class takes one (default: clean interpreters)")
     args = parser.parse_args(argv)
     if args.faults < len(args.only):
         parser.error(f"--faults must be at least {len(args.only)}, one for each subject")
     logging.getLogger("shmvec").setLevel(logging.ERROR)
-    options = {"start_method": args.start_method} if args.start_method else {}
+    options = {"step_timeout": args.step_timeout, "start_method": args.start_method}
     total, began = Counter(), time.monotonic()
     for index, name in enumerate(args.only):
         share, before, start = len(range(index, args.faults, len(args.only))), holdings(), time.monotonic()
         with progress(name, share) as advance:
             counts = faults.run(SUBJECTS[name], share, f"{args.seed} {name}", options, advance)
-        require(not (leaked := holdings() - before), f"{name} left behind", leaked)
+        if leaked := holdings() - before:
+            time.sleep(2)  # Another program's pool has names in /dev/shm while its workers start.
+            leaked &= holdings()
+        require(not leaked, f"{name} left behind", leaked)
         report(name, share, counts, start)
         total += counts
     report("total", args.faults, total, began)

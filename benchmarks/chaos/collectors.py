@@ -7,7 +7,7 @@ from types import FrameType
 import numpy as np
 
 import shmvec
-from benchmarks.chaos.envs import RESET, Policy, Seeded, State, Witness, act
+from benchmarks.chaos.envs import RESET, Policy, Seeded, State, Witness, act, act_on_vector, witness_for
 from benchmarks.chaos.faults import Subject
 from benchmarks.chaos.model import Row, SerialModel, require, state_of
 
@@ -161,10 +161,6 @@ class Episodes(Subject):
             self.rows += len(episode)
 
 
-def act_on_vector(params, obs):
-    return act(int(params[0]), obs)
-
-
 class Evaluations(Subject):
     """Evaluation k gives what it gives in an evaluator with no workers and no faults."""
 
@@ -186,10 +182,6 @@ class Evaluations(Subject):
             self.rows += len(params)
 
 
-def witness_for(context):
-    return Witness(ENVS // WORKERS * (context.worker_index - 1) + context.vector_index)
-
-
 class Fragments(Subject):
     """A WorkerSet. Each env's fragments join without a gap until its worker is replaced."""
 
@@ -204,6 +196,7 @@ class Fragments(Subject):
                 self.policy,
                 num_workers=WORKERS,
                 envs_per_worker=ENVS // WORKERS,
+                env_config={"envs_per_worker": ENVS // WORKERS},
                 fragment_length=HORIZON,
                 **options,
             )

@@ -71,6 +71,11 @@ class Witness(gym.Env):
         return now.obs(), float(action), now.terminated, now.truncated, now.info()
 
 
+def witness_for(context) -> Witness:
+    """The `env_creator` of a WorkerSet."""
+    return Witness(context["envs_per_worker"] * (context.worker_index - 1) + context.vector_index)
+
+
 class Seeded(Witness):
     """A `Witness` whose episode depends only on the reset's seed, which it observes as its `life`."""
 
@@ -121,6 +126,10 @@ def _by_agent(results):
 def act(offset, obs):
     """The action for one observation or for a batch. It depends on the env's history and on `offset`."""
     return (obs[..., State._fields.index("digest")] * 7 + offset + 1) % ACTIONS
+
+
+def act_on_vector(params, obs):
+    return act(int(params[0]), obs)
 
 
 class Policy:

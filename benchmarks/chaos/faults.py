@@ -25,7 +25,7 @@ from benchmarks.chaos.model import require
 HANG_SECONDS = 60
 #: How often each fault is drawn. A stop lasts until `step_timeout` has the worker replaced, so it is rare.
 WEIGHTS = {"interrupt": 50, "kill": 20, "pause": 15, "interrupt worker": 5, "stop": 2}
-OPTIONS = {"max_restarts": 10**6, "step_timeout": 0.3, "start_timeout": 10}
+OPTIONS = {"max_restarts": 10**6, "start_timeout": 10}
 
 # A thread could send a signal only while the main thread has released the GIL, so another process sends them.
 _SENDER = """

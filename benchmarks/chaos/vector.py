@@ -164,7 +164,7 @@ class FirstReady(Lockstep):
 
 
 class Served(Lockstep):
-    def build(self, num_workers, max_restarts, step_timeout, start_timeout, start_method=None):
+    def build(self, num_workers, max_restarts, step_timeout, start_timeout, start_method):
         """The server starts its workers in its own way, whatever `start_method` says."""
         folder = self.stack.enter_context(tempfile.TemporaryDirectory())
         self.stack.enter_context(mock.patch.dict(os.environ, SHMVEC_SOCKET_DIR=f"{folder}/sockets"))
