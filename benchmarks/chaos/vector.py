@@ -5,6 +5,7 @@ After Ctrl-C a step has happened for all of its envs or for none, and its result
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from typing import Any, ClassVar
 from unittest import mock
 
 import numpy as np
+from gymnasium.error import NoAsyncCallError
 
 import shmvec
 from benchmarks.chaos.envs import ACTIONS, AGENTS, FAIL, Witness, Witnesses
@@ -194,8 +196,15 @@ class Gymnasium(VectorSubject):
     def step(self, actions):
         if actions[0] % 2:
             return self.owner.step(actions)
-        self.owner.step_async(actions)
-        return self.owner.step_wait()
+        try:
+            self.owner.step_async(actions)
+            return self.owner.step_wait()
+        except KeyboardInterrupt:
+            self.armed = False
+            # If it came between the two halves, the step is still to be waited for.
+            with contextlib.suppress(NoAsyncCallError):
+                return self.owner.step_wait()
+            raise
 
 
 class StableBaselines(VectorSubject):

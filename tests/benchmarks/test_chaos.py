@@ -12,13 +12,14 @@ from tests.support import ROOT
 FIRST = State(0, life=1)
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
-def test_a_short_chaos_run(subject):
-    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "12", "--only", subject]
+def test_a_short_chaos_run():
+    command = [sys.executable, "-m", "benchmarks.chaos", f"--faults={12 * len(SUBJECTS)}", "--step-timeout=1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    counts = json.loads(done.stdout.splitlines()[-1])
-    assert min(counts[name] for name in ("kill", "stop", "interrupt", "restarts", "rows checked")) > 0
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [counts["subject"] for counts in lines] == [*SUBJECTS, "total"]
+    for counts in lines:
+        assert min(counts[name] for name in ("kill", "stop", "interrupt", "restarts", "rows checked")) > 0
 
 
 def row_of(state, **changes):
