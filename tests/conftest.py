@@ -46,6 +46,9 @@ def descriptors():
 
 def _holdings():
     shared = {f"descriptor {fd} {to}" for fd, to in descriptors().items() if any(x in to for x in _OURS)}
+    shared = {
+        each for each in shared if "/pym-" not in each
+    }  # multiprocessing keeps its heap for later values.
     return _children() | shared | {str(path) for path in Path("/dev/shm").glob("*shmvec*")}
 
 

@@ -115,6 +115,7 @@ class Process:
                 self._setup = None
                 with self.starting():
                     gymnasium.registry.update(unpack_registry(setup[0], self._codec.loads))
+                    self._codec.loads(call)  # So that what it needs is imported now.
                     if worker_init := self._codec.loads(setup[1]):
                         worker_init(self._index)
             function, args = self._codec.loads(call)

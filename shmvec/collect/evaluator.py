@@ -12,7 +12,7 @@ from shmvec.buffers.tree import Array
 from shmvec.collect.scoring import Plan, Score, evaluate, resume, show_context
 from shmvec.collect.shared import SharedBuffers
 from shmvec.collect.tasks import finish_tasks, map_tasks, start_task
-from shmvec.collect.trials import MOST_TRIALS, TrialRunner
+from shmvec.collect.trials import MOST_TRIALS, TrialRunner, counts_on_return
 from shmvec.errors import UsageError
 from shmvec.policy.vectors import vector_size
 from shmvec.workers.gate import exclusive
@@ -68,6 +68,7 @@ class ParameterEvaluator(TrialRunner):
         shape = self._vector_shape()
         return None if shape is None else int(np.prod(shape))
 
+    @counts_on_return
     @exclusive
     def __call__(self, params: ArrayLike) -> tuple[Any, Array, Array, Infos]:
         """Score vectors. The results are in their order, and are the caller's to keep and to change.
@@ -91,6 +92,7 @@ class ParameterEvaluator(TrialRunner):
         self._done += len(scores)
         return self._trees.obs.stack([score.obs for score in scores]), *_outcomes(scores)
 
+    @counts_on_return
     @exclusive
     def sample_contextual(self, dist: Any, n: int) -> tuple[Array, Any, Array, Array, Infos]:
         """Score vectors that depend on the reset observations, in waves of up to `num_envs`.

@@ -14,7 +14,7 @@ from shmvec.collect.randomness import Streams
 from shmvec.collect.rewards import clipped, reward_bound
 from shmvec.collect.shared_policy import SharedPolicy
 from shmvec.collect.tasks import heartbeat, map_tasks
-from shmvec.collect.trials import MOST_TRIALS, TrialRunner
+from shmvec.collect.trials import MOST_TRIALS, TrialRunner, counts_on_return
 from shmvec.policy.torch_policies import as_policy
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import PoolOptions, check_integer
@@ -68,6 +68,7 @@ class EpisodeSampler(TrialRunner):
                 self.close()
                 raise
 
+    @counts_on_return
     @exclusive
     def sample(self, n: int, epsilon: float | None = None) -> list[Episode]:
         """Play the next episodes, and return them in order.
@@ -88,6 +89,7 @@ class EpisodeSampler(TrialRunner):
         self._done += n
         return episodes
 
+    @counts_on_return
     def play_n_episodes(
         self, n: int, exploration_epsilon: float | None = None
     ) -> tuple[list[list[Any]], list[list[Any]], list[list[float]]]:

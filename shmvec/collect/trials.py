@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from gymnasium import Space
 
 from shmvec.collect.play import Trees
 from shmvec.collect.randomness import GlobalStreams, check_seed
 from shmvec.collect.shared_policy import SharedPolicy
+from shmvec.errors import UsageError
 from shmvec.ipc import linux
 from shmvec.policy.snapshot import Snapshot, take_snapshot
 from shmvec.policy.staleness import ChangeWarner
@@ -17,7 +18,28 @@ from shmvec.stepping.owner import StepperOwner
 from shmvec.stepping.stepper import Stepper
 from shmvec.workers.options import Options, check_integer
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Runner = TypeVar("Runner")
+
 MOST_TRIALS = 10_000_000  # In one call. Their results would not fit in memory long before there were more.
+
+
+def counts_on_return(method: Callable[Concatenate[Runner, P], T]) -> Callable[Concatenate[Runner, P], T]:
+    """Take back the trials that a method has counted if an interrupt keeps it from returning them."""
+
+    @functools.wraps(method)
+    def counting(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        before = self._done
+        try:
+            return method(self, *args, **kwargs)
+        except UsageError:  # It has changed nothing, and another thread may be counting.
+            raise
+        except BaseException:
+            self._done = before
+            raise
+
+    return counting
 
 
 class TrialRunner(StepperOwner):
@@ -46,6 +68,11 @@ class TrialRunner(StepperOwner):
             num_envs = linux.usable_cores() if workers is None else max(workers, 1)
         self._caches = ChangeWarner("call the cached function once, and let the policy hold the result")
         libraries = [] if policy is None else self._snapshot(policy).libraries
+        libraries = [
+            *libraries,
+            "shmvec.collect.sampler",
+            "shmvec.collect.scoring",
+        ]  # Not under `step_timeout`.
         factory = functools.partial(env_fn)  # So that a compiled env is built as a single one.
         count = check_integer("num_envs", num_envs, 1)
         self._stepper = stepper = Stepper([factory] * count, options, libraries=libraries)

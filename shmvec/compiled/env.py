@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from shmvec.compiled import fields
 from shmvec.compiled.block import CompiledBlock
+from shmvec.compiled.definition import Loops
 from shmvec.compiled.episodes import DUE, MOST_STEPS
 from shmvec.compiled.kernels import compile_loop, plain_function
 from shmvec.compiled.rows import EnvRows
@@ -27,16 +28,6 @@ _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 #: core's cache to another's costs what the second core saves.
 _WORKER_SECONDS = 75e-6
 _PROBE_ENVS, _PROBE_STEPS = 1024, 6
-
-
-class Loops(NamedTuple):
-    """An env's compiled loops, and the records that they take."""
-
-    reset: Any
-    step: Any
-    observe: Any  #: None if the state is the observation.
-    action: np.dtype[Any]
-    obs: np.dtype[Any]
 
 
 class CompiledEnv:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -10,19 +10,17 @@ from gymnasium.error import ResetNeeded
 
 from shmvec.buffers.tree import Array, Leaf
 from shmvec.compiled import episodes, fields
+from shmvec.compiled.definition import EnvDefinition
 from shmvec.compiled.episodes import MOST_STEPS, NEVER_RESET, UNDER_WAY
 from shmvec.compiled.streams import seed_stream, unseeded_streams
 from shmvec.envs.block import EnvsFailed, for_each_env
 from shmvec.errors import MismatchError
 
-if TYPE_CHECKING:
-    from shmvec.compiled.env import CompiledEnv
-
 
 class EnvRows:
     """`rows` are ascending int64 arrays. A method that an env made fail raises `EnvsFailed`."""
 
-    def __init__(self, env: "CompiledEnv", count: int) -> None:
+    def __init__(self, env: EnvDefinition, count: int) -> None:
         self.env, self._loops = env, env._loops
         self._reset, self._step, self._observe = (loop and _entry(loop) for loop in self._loops[:3])
         self.states, self.params = env._state.repeat(count), env._params.repeat(count)

@@ -185,4 +185,4 @@ class Pool(EnvOwner):
         return self._ready.pending()
 
     def _batch(self, result: Result, selection: Selection | None) -> Batch:
-        return Batch(*result, np.arange(self.num_envs) if selection is None else selection.env_ids.copy())
+        return Batch(*result, (selection or self._stepper.selector.everything).env_ids.copy())

@@ -23,6 +23,7 @@ from tests.collect.episode_envs import (
     hang_once,
     vectors,
 )
+from tests.interrupts import Interrupter
 from tests.support import assert_same, eventually, run_script, start_script
 
 
@@ -392,3 +393,16 @@ def test_a_module_that_is_held_or_passed_is_read_as_it_is_now(monkeypatch):
     with EpisodeSampler(dice(length=1), one, num_workers=1) as sampler:
         for sampler.policy in Holder(), lambda obs: gain_of(episode_envs):
             assert sampler.sample(1)[0].actions.tolist() == [7]
+
+
+def test_an_interrupt_as_a_call_returns_counts_no_episode():
+    def make():
+        return EpisodeSampler(lambda: gym.make("CartPole-v1"), lambda obs: 0, num_workers=0)
+
+    interrupter, seeds = Interrupter("workers/gate.py", "collect/trials.py"), []
+    with make() as troubled, make() as calm:
+        while interrupter.run(lambda: seeds.append(troubled.sample(1)[0].seed)):
+            pass
+        seeds.append(troubled.sample(1)[0].seed)
+        assert seeds == [episode.seed for episode in calm.sample(2)]
+    assert len(interrupter.visited) > 5

@@ -58,7 +58,6 @@ def test_proxies_pipes_sockets_and_values(holding):
         assert ([near.recv() for _ in range(3)], here.recv(9), value.value) == ([7] * 3, b"xxx", 60)
 
 
-@pytest.mark.keeps_processes  # multiprocessing keeps the memory of its values for later ones.
 def test_locks_of_the_fork_context_in_calls():
     value, queue, event, lock = FORK.Value("i", 0), FORK.Queue(), FORK.Event(), FORK.Lock()
     threads = threading.active_count()

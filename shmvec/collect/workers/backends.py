@@ -36,6 +36,7 @@ class Processes:
     def __init__(self, options: Options, packer: Packer, packed: bytes) -> None:
         """`packed` is what the workers are built from."""
         libraries = needed_libraries(packer.code, [packed], with_envs=options.worker_init is None)
+        libraries.append("shmvec.collect.workers.hosted")  # Or the first call would, under `step_timeout`.
         self.supervisor = Supervisor(None, options, libraries=libraries)
         self.warn_of_differences = self.supervisor.warn_of_differences
 
