@@ -43,7 +43,7 @@ class RecordWriter:
 
     def __init__(self, ids: Array, data: Array, announce: Callable[[Form], None]) -> None:
         self.ids = ids  #: int64 [k]
-        self.odd: dict[int, list[Any]] = {}  #: Leaves that the worker has yet to pickle and send, by row.
+        self.pickled: dict[int, list[Any]] = {}  #: Leaves that the worker has yet to pickle and send, by row.
         self._data = data
         self._id_words = memoryview(ids)  # type: ignore[arg-type]
         self._width = data.shape[1]
@@ -62,8 +62,8 @@ class RecordWriter:
     def write(self, row: int, value: Any) -> None:
         """Record `value` as it is now: the env may change it afterwards."""
         self.write_each((row,), (value,))
-        if row in self.odd:
-            self.odd[row] = copy.deepcopy(self.odd[row])
+        if row in self.pickled:
+            self.pickled[row] = copy.deepcopy(self.pickled[row])
 
     def write_each(self, rows: Sequence[int], values: Sequence[Any]) -> None:
         """Record values that stay as they are until the job ends."""
@@ -121,7 +121,7 @@ class RecordWriter:
         schema.struct.pack_into(self._memory, row * self._width, *packed)
         self._id_words[row] = schema.id
         if pickled:
-            self.odd[row] = pickled
+            self.pickled[row] = pickled
         return schema
 
     def _fields(self, schema: Schema, value: dict[Any, Any]) -> list[tuple[Any, type, Any]]:

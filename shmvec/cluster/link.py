@@ -13,7 +13,7 @@ from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.workers import faults
 from shmvec.workers.link import SLICE_SECONDS, Common, Link
 from shmvec.workers.protocol import DONE, FINISHED, ISSUED, SETUP
-from shmvec.workers.ticket import Ticket
+from shmvec.workers.ticket import CallTicket, Ticket
 
 
 class Actor:
@@ -72,6 +72,7 @@ class _ActorLink(Link):
         starting = self._actor.address is None and self.fault is None and not self.hung_up
         if starting and self._waited.elapsed() > self._actor.start_timeout:
             for ticket in self.unfinished():
+                assert isinstance(ticket, CallTicket)
                 ticket.retries = 0  # Waiting as long again is no remedy.
             self._fail(self._actor.explain(None))
 

@@ -116,4 +116,4 @@ class FirstReady:
             (each, share.env_ids, share.bits) for each, share in zip(tickets, selection.shares, strict=True)
         ]
         self._entries = self._sent() + added
-        self._group.send(*tickets)
+        self._group.send(tickets[0], tickets[1:])

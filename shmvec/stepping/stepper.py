@@ -39,8 +39,17 @@ Place = tuple[int, int]
 class StepTicket(Ticket):
     """A step or reset."""
 
-    rows: Rows = ALL  #: Its envs.
-    slot = SCRATCH  #: Where its results go, if that is in the stepper's own ring.
+    __slots__ = "failed", "rows", "slot"
+
+    def __init__(self, number: int, order: int, workers: Sequence[int], rows: Rows, slot: int) -> None:
+        # It does not call the base class, which would cost a step of cheap envs 1%.
+        self.number = number
+        self.order = order
+        self.workers = workers
+        self.sent = self.failed = False
+        self.requests = self.replies = None
+        self.rows = rows  #: Its envs.
+        self.slot = slot  #: Where its results go.
 
 
 class Stepper:
@@ -99,8 +108,10 @@ class Stepper:
         self.reader = ResultReader(self.obs_tree, self.num_envs, tables, read_infos, lend)
         self.group.connect()
         setup = self.obs_tree.shape, self.action_tree.shape, self.num_envs, self.autoreset_mode, track_float32
-        self.broadcast(Session.configure, *setup, descriptors=[self._buffers.arena.descriptor], key="board")
-        self.reader.ring_id = self.add_ring(self.reader.ring)
+        self.broadcast(Session.configure, *setup, descriptors=[self._buffers.arena.descriptor], key="buffers")
+        self._use_ring(self.reader)
+        # `step` uses this one again and again.
+        self._whole_step = StepTicket(0, STEP, self.group.to_all[1], ALL, SCRATCH)
         if self.options.restart == "env":
             self.broadcast(rebuilds.enable, self.supervisor.max_restarts, key="rebuilds")
 
@@ -123,13 +134,28 @@ class Stepper:
                 raise UsageError(IN_USE)
             if group.refusal is not None:
                 raise UsageError(group.refusal)
-            self._unread = ticket = self.prepare_step(actions, selection)
+            reader, ticket = self.reader, self._whole_step
+            slot = reader.free_slot() if reader.leases else SCRATCH
+            if (
+                selection is None
+                and self._unread is None
+                and slot is not None
+                and (action_format := self._actions.write_usual(actions)) is not None
+            ):
+                ticket.sent = False
+                ticket.slot = slot
+                ticket.number = next(group.numbers)
+                ticket.order = self._step_order | slot << SLOT | action_format << FORMAT
+            else:
+                ticket = self.prepare_step(actions, selection)
+                reader = self.reader
+            self._unread = ticket
             group.send(ticket)
             group.wait(ticket)
-            self._unread = None
             if ticket.replies is not None:
                 self.take_in(ticket)
-            return self.reader.read(ticket.slot, ticket.rows)
+            self._unread = None
+            return reader.readers[ticket.slot]() if selection is None else reader.read(SCRATCH, ticket.rows)
         finally:
             try:  # noqa: SIM105
                 lock.release()
@@ -220,7 +246,7 @@ class Stepper:
             for worker in self.group.replies(ticket):
                 self.reader.absorb(self.splits[worker].start, self.group.result(ticket, worker))
         except ShmvecError:
-            ticket.replies = None  # So that it is raised once.
+            ticket.failed, ticket.replies = True, None  # So that it is raised once.
             raise
         ticket.replies = None  # They can be large, and its envs may be in a newer ticket by the next call.
 
@@ -344,6 +370,7 @@ class Stepper:
             self.group.resume()
             if self._unread.sent:
                 self.group.wait(self._unread)
+            self._unread.replies = None
             self._unread = None
 
     def _ticket(self, order: int, selection: Selection | None, into: Place | None) -> StepTicket:
@@ -355,31 +382,36 @@ class Stepper:
             else:
                 ring, slot = into
             flag, workers = group.to_all
-            ticket = StepTicket(next(group.numbers), order | flag | ring << RING | slot << SLOT, workers)
-        else:
-            ring, slot = into or self.scratch
-            workers = [share.worker for share in selection.shares]
-            ticket = StepTicket(next(group.numbers), order | SOME | ring << RING | slot << SLOT, workers)
-            self._buffers.job[selection.env_ids] = ticket.number
-            ticket.rows = selection.env_ids
-        ticket.slot = slot
-        return ticket
+            return StepTicket(
+                next(group.numbers), order | flag | ring << RING | slot << SLOT, workers, ALL, slot
+            )
+        ring, slot = into or self.scratch
+        number, workers = next(group.numbers), [share.worker for share in selection.shares]
+        self._buffers.job[selection.env_ids] = number
+        return StepTicket(
+            number, order | SOME | ring << RING | slot << SLOT, workers, selection.env_ids, slot
+        )
 
     def _share_tickets(self, order: int, selection: Selection) -> list[StepTicket]:
         order |= BELL | self.reader.ring_id << RING | SCRATCH << SLOT
         numbers, tickets = self.group.numbers, []
         for share in selection.shares:
-            tickets.append(ticket := StepTicket(next(numbers), order, (share.worker,)))
+            tickets.append(
+                ticket := StepTicket(next(numbers), order, (share.worker,), share.env_ids, SCRATCH)
+            )
             if not share.whole:
                 ticket.order |= SOME
                 self._buffers.job[share.env_ids] = ticket.number
         return tickets
 
+    def _use_ring(self, reader: ResultReader) -> None:
+        reader.ring_id = self.add_ring(reader.ring)
+        self.reader, self._step_order = reader, STEP | self.group.to_all[0] | reader.ring_id << RING
+
     def _renew_ring(self) -> Place:
         """Forks have retired its slots. No env is in flight, so it can be replaced."""
         old, new = self.reader, self.reader.renewed()
-        new.ring_id = self.add_ring(new.ring)
-        self.reader = new
+        self._use_ring(new)
         self.drop_ring(old.ring_id)
         return new.ring_id, new.free_slot() or SCRATCH
 

@@ -13,6 +13,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from math import inf
 from time import monotonic, perf_counter_ns
 from typing import Any
 
@@ -24,10 +25,10 @@ from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
 from shmvec.workers.link import SLICE_SECONDS, Common, InlineLink, Link
-from shmvec.workers.protocol import FAN_OUT, RELAY
+from shmvec.workers.protocol import DEPTH, FAN_OUT, ISSUED, ISSUED_AT, QUEUE, RELAY, REQUEST
 from shmvec.workers.session import Session
 from shmvec.workers.supervisor import Supervision
-from shmvec.workers.ticket import Request, Ticket
+from shmvec.workers.ticket import CallTicket, Request, Ticket
 
 _GRACE_SECONDS = 0.3  # For other workers to fail in the same step, so that one error can report all.
 _MOST_WOKEN_DIRECTLY = 8  # Up to this many workers, waking each costs the caller less than a relay's delay.
@@ -55,13 +56,16 @@ class WorkerGroup:
         relays = count > _MOST_WOKEN_DIRECTLY and None not in supervisor.pids()
         #: For an order to all workers while they are idle: the flag to add, and the sequence to send it in.
         #: With relays that is backwards, so that an order is in every queue before any worker wakes.
-        self.to_all: tuple[int, Sequence[int]] = (RELAY, range(count)[::-1]) if relays else (0, range(count))
+        self.to_all: tuple[int, Sequence[int]] = (
+            (RELAY, [*range(count)][::-1]) if relays else (0, [*range(count)])
+        )
         with explain_shortage():
             self._common = Common(supervisor.codec, linux.open_bell(), relays)
         self.schemas, self._replies = self._common.schemas, self._common.replies
         self._after_restart, self._independent = after_restart, independent
         self._pid = os.getpid()
-        self._sending: Sequence[Ticket] = ()
+        self._sending: Ticket | None = None  # Committed with `_others`, and maybe not yet in every queue.
+        self._others: Sequence[Ticket] = ()
         self._troubled = False  # Some link may have a fault.
         self._final_stats: dict[str, Any] | None = None
         self._next_check = 0.0
@@ -80,9 +84,8 @@ class WorkerGroup:
         self.resume_sending()
         workers = list(workers)
         count = len(self.supervisor.splits)
-        self.links += [
-            Link(worker, self._common) for worker in range(len(self.links), count)
-        ]  # Failed starts.
+        never_linked = range(len(self.links), count)
+        self.links += [Link(worker, self._common) for worker in never_linked]
         for link in [self.links[worker] for worker in workers if worker < count]:
             link.abandon()
             link.fail(link.unfinished(), WorkerDiedError(f"{self.supervisor.name(link.worker)} was stopped"))
@@ -97,7 +100,7 @@ class WorkerGroup:
             for link in self.links:
                 link.close()
         finally:
-            self.links, self._sending = [], ()
+            self.links, self._sending, self._others = [], None, ()
             self._common.bell.close()
             self.supervisor.close(timeout)
 
@@ -116,9 +119,7 @@ class WorkerGroup:
 
     def prepare_call(self, requests: Mapping[int, Request], retries: int | None = 0) -> Ticket:
         """A ticket for these requests, by worker. By default, a call that its worker dies in fails."""
-        ticket = Ticket(next(self.numbers), p.CALL | p.REQUEST | p.BELL, list(requests))
-        ticket.requests, ticket.retries = requests, retries
-        return ticket
+        return CallTicket(next(self.numbers), requests, retries)
 
     def submit(self, requests: Mapping[int, Request], retries: int | None = 0) -> Ticket:
         self.send(ticket := self.prepare_call(requests, retries))
@@ -153,17 +154,35 @@ class WorkerGroup:
 
     # Sending and waiting
 
-    def send(self, *tickets: Ticket) -> None:
-        """Start these tickets: all of them, or none if an interrupt comes first."""
-        if self._sending or self._troubled:
+    def send(self, ticket: Ticket, others: Sequence[Ticket] = ()) -> None:
+        """Start a ticket, and `others` after it: all of them, or none if an interrupt comes first."""
+        if self._sending is not None or self._troubled:
             self.resume()
+        self._others = others
+        self._sending = ticket  # The commit.
         links, now = self.links, perf_counter_ns()
-        self._sending = tickets  # The commit.
-        for ticket in tickets:
-            ticket.sent, direct = True, not ticket.order & RELAY
+        while True:
+            ticket.sent = True
+            order, number = ticket.order, ticket.number
             for worker in ticket.workers:
-                links[worker].send(ticket, now, direct or worker < FAN_OUT)
-        self._sending = ()
+                link = links[worker]
+                words = link.words
+                seq = words[ISSUED] + 1
+                if order & REQUEST or link.backlog or seq - link.tokens_taken >= DEPTH:
+                    link.send_later(ticket)
+                    continue
+                entry = QUEUE + 2 * (seq % DEPTH)
+                words[entry] = order
+                words[entry + 1] = number
+                words[ISSUED_AT] = now
+                words[ISSUED] = seq
+                if worker < FAN_OUT or not order & RELAY:
+                    wake = link.wake
+                    wake()
+            if not others:
+                break
+            ticket, *others = others
+        self._sending = None
 
     def resume(self) -> None:
         """Finish what an interrupt cut short."""
@@ -172,22 +191,22 @@ class WorkerGroup:
             self._recover()
 
     def resume_sending(self) -> None:
-        for ticket in self._sending:
+        for ticket in () if self._sending is None else (self._sending, *self._others):
             ticket.sent = True
             for worker in ticket.workers:
                 link = self.links[worker]
                 if link.last_number() < ticket.number:
-                    link.send(ticket, perf_counter_ns(), True)
+                    link.send_later(ticket)
                 link.flush()
                 link.wake_again()
-        self._sending = ()
+        self._sending = None
 
-    def wait(self, ticket: Ticket, timeout: float = math.inf) -> None:
+    def wait(self, ticket: Ticket, timeout: float = inf) -> None:
         """Wait until a ticket is done. After a timeout it goes on, and can be waited for again."""
-        if self._sending or self._troubled:
+        if self._sending is not None or self._troubled:
             self.resume()
         links, number = self.links, ticket.number
-        waited = None if timeout == math.inf else Stopwatch()
+        waited = None if timeout == inf else Stopwatch()
         for worker in ticket.workers:
             while not links[worker].wait(number):
                 if monotonic() > self._next_check or links[worker].hung_up or links[worker].failure:
@@ -196,7 +215,7 @@ class WorkerGroup:
                     raise error
         if self._troubled:  # An env was rebuilt when no restart was left.
             self._recover()
-        if number in self._replies:
+        if self._replies:
             self.replies(ticket)
 
     def replies(self, ticket: Ticket) -> Iterable[int]:
@@ -211,11 +230,11 @@ class WorkerGroup:
         """As far as `wait` and `wait_any` have seen."""
         return min([self.links[worker].done for worker in ticket.workers]) >= ticket.number
 
-    def wait_any(self, enough: Callable[[], Any], timeout: float = math.inf) -> bool:
+    def wait_any(self, enough: Callable[[], Any], timeout: float = inf) -> bool:
         """Take in tickets as they finish, until `enough()` or the timeout. They must have the flag BELL."""
-        if self._sending or self._troubled:
+        if self._sending is not None or self._troubled:
             self.resume()
-        waited = None if timeout == math.inf else Stopwatch()
+        waited = None if timeout == inf else Stopwatch()
         spinner, links = self._common.spinner, self.links
         news, awake = True, monotonic()
         while True:
@@ -383,7 +402,8 @@ class WorkerGroup:
         """Fail the oldest unfinished ticket if no other worker may run it."""
         assert link.fault is not None
         for ticket in link.unfinished()[:1]:
-            if ticket.retries == 0 and (self._independent or link.was_running(ticket)):
+            spent = isinstance(ticket, CallTicket) and ticket.retries == 0
+            if spent and (self._independent or link.was_running(ticket)):
                 link.fail([ticket], link.fault)
 
     def _replace(self, old: Link) -> bool:
@@ -392,7 +412,8 @@ class WorkerGroup:
         worker, generation = old.worker, old.generation + 1
         rebuilds = sum(link.restarts() - link.generation for link in self.links)
         for ticket in old.unfinished()[:1]:
-            ticket.retries = ticket.retries and ticket.retries - 1
+            if isinstance(ticket, CallTicket) and ticket.retries:
+                ticket.retries -= 1
         try:
             with explain_shortage():
                 if not self.supervisor.restart(worker, generation, faults.headline(old.fault), rebuilds):

@@ -69,11 +69,12 @@ class Link:
         self.on_mail: Callable[[], None] = lambda: None  #: Called once mail has been read.
         self.wake: Callable[[], None] = lambda: None
         self.wake_file: Descriptor | None = None  #: With this, another worker can wake it.
-        self._common, self._spin = common, common.spinner.until
+        self._common, self._spinner = common, common.spinner
+        self._take_token: Callable[[float], None] = lambda timeout: None
         # Tickets with their places in the queue, while the queue or the channel has no room for them.
-        self._backlog: deque[tuple[int, Ticket]] = deque()
+        self.backlog: deque[tuple[int, Ticket]] = deque()
         self._requested: dict[int, Ticket] = {}  # By number: the unfinished tickets that have a request.
-        self._tokens_taken = self._mail_read = 0
+        self.tokens_taken = self._mail_read = 0
         self._semaphores: list[Semaphore] = []
         self._earlier, self._earlier_rebuilds = [0] * len(_COUNTERS), 0
         self._abandoned = False
@@ -92,34 +93,22 @@ class Link:
 
     # Sending
 
-    def send(self, ticket: Ticket, now: int, wake: bool) -> None:
-        words = self.words
-        seq = words[ISSUED] + 1
-        if ticket.requests is not None or self._backlog or seq - self._tokens_taken >= DEPTH:
-            return self._send_later(ticket)
-        entry = QUEUE + 2 * (seq % DEPTH)
-        words[entry] = ticket.order
-        words[entry + 1] = ticket.number
-        words[ISSUED_AT] = now
-        words[ISSUED] = seq
-        if wake:
-            self.wake()
-
     def send_setup(self, request: Request) -> None:
         """Queue a call that nobody waits for. It takes no number of its own."""
         ticket = Ticket(self.last_number(), p.CALL | p.REQUEST | p.SETUP, [self.worker])
         ticket.requests = {self.worker: request}
-        self._send_later(ticket)
+        self.send_later(ticket)
 
-    def _send_later(self, ticket: Ticket) -> None:
+    def send_later(self, ticket: Ticket) -> None:
+        """For a ticket that has a request, or that the queue may have no room for."""
         if ticket.requests is not None and not ticket.order & p.SETUP:
             self._requested[ticket.number] = ticket
-        self._backlog.append((self._last_seq() + 1, ticket))
+        self.backlog.append((self._last_seq() + 1, ticket))
         self.flush()
 
     def flush(self) -> None:
         """Issue what the queue and the channel have room for."""
-        backlog, words = self._backlog, self.words
+        backlog, words = self.backlog, self.words
         while backlog and not self.hung_up:
             seq, ticket = backlog[0]
             if seq > words[ISSUED]:
@@ -146,12 +135,12 @@ class Link:
 
     def last_number(self) -> int:
         """That of the last ticket sent."""
-        if self._backlog:
-            return self._backlog[-1][1].number
+        if self.backlog:
+            return self.backlog[-1][1].number
         return max(self._entry(self.words[ISSUED])[1], self.done)
 
     def _last_seq(self) -> int:
-        return self._backlog[-1][0] if self._backlog else self.words[ISSUED]
+        return self.backlog[-1][0] if self.backlog else self.words[ISSUED]
 
     def _entry(self, seq: int) -> tuple[int, int]:
         """The order and the number at this place in the queue."""
@@ -163,19 +152,23 @@ class Link:
     def wait(self, number: int) -> bool:
         """Wait one slice at most for a ticket, and take in all that is finished. Returns whether it is."""
         words = self.words
-        if words[DONE] < number and not self._spin(words, DONE, number):
-            self._sleep()
         done = words[DONE]
-        while self._tokens_taken < words[FINISHED]:  # The worker posts one for each, which is the fence.
+        if done < number:
+            if not self._spinner.until(words, DONE, number):
+                self._sleep()
+            done = words[DONE]
+        finished = words[FINISHED]
+        while self.tokens_taken < finished:  # The worker posts one for each, which is the fence.
             try:
-                self._take_token(0)
-                self._tokens_taken += 1
+                take_token = self._take_token
+                take_token(0)
+                self.tokens_taken += 1
             except BusyError:
                 if not self._sleep():  # An interrupt has lost it, or the worker has died before posting it.
-                    self._tokens_taken += 1
+                    self.tokens_taken += 1
         if words[MAILED] != self._mail_read:
             self.read_mail()
-        if self._requested or self._backlog:
+        if self._requested or self.backlog:
             self._retire(done)
         self.done = done
         return done >= number
@@ -190,14 +183,11 @@ class Link:
             with contextlib.suppress(OSError):  # Another thread has been quicker.
                 silence_bell(self._common.bell.fileno())
 
-    def _take_token(self, timeout: float) -> None:
-        """A link to a process replaces this with its semaphore's method."""
-
     def _sleep(self) -> bool:
         if self.hung_up or not self._semaphores or not self._semaphores[1].take(SLICE_SECONDS):
             return False
         # A worker also posts when it fails, or has mail that cannot wait.
-        self._tokens_taken = min(self._tokens_taken + 1, self.words[FINISHED])
+        self.tokens_taken = min(self.tokens_taken + 1, self.words[FINISHED])
         return True
 
     def _retire(self, done: int) -> None:
@@ -294,7 +284,7 @@ class Link:
             self.freeze()
             words = self.words
             words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])  # It may have died in between.
-            self._tokens_taken = words[FINISHED]
+            self.tokens_taken = words[FINISHED]
             Link.wait(self, 0)
             self._abandoned = True
         self.close()
@@ -306,7 +296,7 @@ class Link:
         tickets = [
             self._requested.get(n) or Ticket(n, order, ()) for order, n in queued if not order & p.SETUP
         ]
-        tickets += [each for seq, each in self._backlog if seq > words[ISSUED] and not each.order & p.SETUP]
+        tickets += [each for seq, each in self.backlog if seq > words[ISSUED] and not each.order & p.SETUP]
         return [ticket for ticket in tickets if ticket.number > self.done]
 
     def was_running(self, ticket: Ticket) -> bool:
@@ -320,11 +310,11 @@ class Link:
             self.words[DONE] = self.done = ticket.number
             self._requested.pop(ticket.number, None)
         if not self.unfinished():
-            self._backlog.clear()
-            self._tokens_taken = self.words[p.STARTED] = self.words[ISSUED] = self.words[FINISHED]
+            self.backlog.clear()
+            self.tokens_taken = self.words[p.STARTED] = self.words[ISSUED] = self.words[FINISHED]
 
     def drop_tickets(self) -> None:
-        self._backlog.clear()
+        self.backlog.clear()
         self._requested.clear()
 
     def take_over(self, old: "Link", setup: Sequence[Request]) -> None:
@@ -337,7 +327,7 @@ class Link:
         for ticket in old.unfinished():
             for replies in ticket.replies, self._common.replies.get(ticket.number):
                 (replies or {}).pop(self.worker, None)  # The worker sent it, and then failed.
-            self._send_later(ticket)
+            self.send_later(ticket)
 
 
 class Wiring(NamedTuple):
@@ -362,7 +352,7 @@ class _ProcessLink(Link):
     def _greet(self, channel: Channel, names: Sequence[str]) -> None:
         try:
             self._semaphores = go, done = [Semaphore(name, create=True) for name in names]
-            self.wake, self._take_token = go.post, done.acquire  # type: ignore[method-assign]
+            self.wake, self._take_token = go.post, done.acquire
             if self._common.relays:
                 self.wake_file = semaphore_file(names[0])
             channel.send(Message(p.NOTICE, json.dumps(names).encode(), [self._common.bell]))
@@ -414,10 +404,10 @@ class InlineLink(Link):
                 self._session.run_next()
             else:
                 words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])
-        done, self._tokens_taken = words[DONE], words[FINISHED]
+        done, self.tokens_taken = words[DONE], words[FINISHED]
         if words[MAILED] != self._mail_read:
             self.read_mail()
-        if self._requested or self._backlog:
+        if self._requested or self.backlog:
             self._retire(done)
         self.done = done
         return done >= number

@@ -45,7 +45,6 @@ from shmvec.workers.protocol import (
 )
 
 _KINDS = {STEP: "step", RESET: "reset", CALL: "a call"}
-_NOTHING_ODD: list[dict[int, Any]] = [{}, {}, {}, {}]
 _UNUSUAL = SOME | RELAY
 _SLOW_NS = 2_000_000  # Only a step that takes longer is worth asking whether its envs sleep.
 _PLANNED_ROWS = 1 << 17  # There is no end of subsets, and their plans must not fill the memory.
@@ -75,9 +74,9 @@ class Session:
         self._mine = slice(envs.start, envs.stop)
         self._all_rows = range(len(envs))
         self._rings: dict[int, Ring] = {}
-        self._frames: dict[tuple[int, int], SlotView] = {}
+        self._views: dict[tuple[int, int], SlotView] = {}
         self._plans: dict[Any, tuple[Sequence[int], SlotView, Callable[[Any], list[Any]]]] = {}
-        self._odd = _NOTHING_ODD
+        self._pickled: list[dict[int, Any]] = []
         self._sleep: _SleepMeter | None = _SleepMeter()
         self._relays: list[Callable[[], object]] = []
 
@@ -86,8 +85,9 @@ class Session:
         words = self.words
         words[STARTED] = seq = words[FINISHED] + 1
         entry = QUEUE + 2 * (seq % DEPTH)
-        order, number = words[entry], words[entry + 1]
-        key: Any = order
+        key: Any
+        key = order = words[entry]
+        number = words[entry + 1]
         start = perf_counter_ns()
         try:
             if order & _UNUSUAL:
@@ -95,16 +95,16 @@ class Session:
                     wake()
                 if order & SOME:
                     key = order, (self._marks == number).tobytes()
-            if key in self._plans:
-                rows, frame, read_actions = self._plans[key]
-                self.block.step(rows, read_actions(None), frame)
+            if plan := self._plans.get(key):
+                rows, view, read_actions = plan
+                self.block.step(rows, read_actions(None), view)
                 words[STEPS] += len(rows)
             elif order & CALL:
                 self._answer(seq, NOTICE if order & SETUP else number)
             else:
                 self._fill(seq, order, key)
-            if self._odd != _NOTHING_ODD and not order & CALL:
-                self._send_odd(number)
+            if any(self._pickled) and not order & CALL:
+                self._send_pickled(number)
         except ChannelClosed:
             raise
         except BaseException as error:
@@ -132,17 +132,15 @@ class Session:
             self.notify("asleep", percent)
 
     def close(self) -> None:
-        """Let go of the board and the rings now. They are part of reference cycles."""
+        """Let go of the step buffers and the rings now. They are part of reference cycles."""
         vars(self).clear()
 
     def _fill(self, seq: int, order: int, key: Any) -> None:
         """Any step or reset. For a plain step, it leaves a plan under `key` that skips this next time."""
         ring, slot, action_format = parse_destination(order)
-        frame = self._frames.get((ring, slot))
-        if frame is None:
-            frame = self._frames[ring, slot] = SlotView(
-                self._rings[ring].slot(slot), self._mine, self.buffers
-            )
+        view = self._views.get((ring, slot))
+        if view is None:
+            view = self._views[ring, slot] = SlotView(self._rings[ring].slot(slot), self._mine, self.buffers)
         request = self._request(seq) if order & REQUEST else None
         rows: Sequence[int] = self._all_rows
         envs: Any = self._mine
@@ -150,38 +148,38 @@ class Session:
             chosen = np.frombuffer(key[1], bool).nonzero()[0]
             rows, envs = chosen.tolist(), chosen + self.envs.start
         if order & RESET:
-            self._reset(rows, frame, *(request or ([None] * len(rows), [None] * len(rows), None)))
+            self._reset(rows, view, *(request or ([None] * len(rows), [None] * len(rows), None)))
             return
         read_actions = self._buffers.actions.reader(action_format, envs)
         if not order & REQUEST:
             if order & SOME and len(self._plans) * (len(self.envs) + 16) > _PLANNED_ROWS:
                 self._plans.clear()
-            self._plans[key] = rows, frame, read_actions
-        self.block.step(rows, read_actions(request), frame)
+            self._plans[key] = rows, view, read_actions
+        self.block.step(rows, read_actions(request), view)
         self.words[STEPS] += len(rows)
 
-    def _reset(self, rows: Sequence[int], frame: SlotView, seeds: Any, options: Any, mask: Any) -> None:
+    def _reset(self, rows: Sequence[int], view: SlotView, seeds: Any, options: Any, mask: Any) -> None:
         """With a mask, the envs that it leaves out give their current observations again."""
         if mask is None:
-            self.block.reset(rows, seeds, options, frame)
+            self.block.reset(rows, seeds, options, view)
             return
         if kept := [row for row in rows if not mask[row]]:
-            self.block.repeat(kept, frame)
+            self.block.repeat(kept, view)
         if chosen := [row for row in rows if mask[row]]:
-            self.block.reset(chosen, [seeds[row] for row in chosen], [options[row] for row in chosen], frame)
+            self.block.reset(chosen, [seeds[row] for row in chosen], [options[row] for row in chosen], view)
 
-    def _send_odd(self, number: int) -> None:
+    def _send_pickled(self, number: int) -> None:
         try:
-            self._send(number, self.codec.dumps(self._odd))
+            self._send(number, self.codec.dumps(self._pickled))
         except ChannelClosed:
             raise
         except Exception:
-            *tables, observations = self._odd
+            *tables, observations = self._pickled
             for values in (*tables, *observations.values()):
                 self._blame_unpicklable(values)
             raise
         finally:
-            for values in self._odd:
+            for values in self._pickled:
                 values.clear()
 
     def _blame_unpicklable(self, values: dict[int, Any]) -> None:
@@ -260,17 +258,17 @@ class Session:
         self._relays = [poster(file) for file in self.descriptors]
 
     def configure(self, obs: Shape, actions: Shape, num_envs: int, mode: str, track_float32: bool) -> None:
-        """Map the board that came with the request, and attach the block to it."""
+        """Map the step buffers that came with the request, and attach the block to them."""
         trees = Tree(obs, "observation"), Tree(actions, "action")
-        self._buffers = board = StepBuffers(*trees, num_envs, self.descriptors[0])
+        self._buffers = step_buffers = StepBuffers(*trees, num_envs, self.descriptors[0])
         info, final_info, final_obs = (
-            RecordWriter(*board.table(name, self._mine), self._announce) for name in TABLES
+            RecordWriter(*step_buffers.table(name, self._mine), self._announce) for name in TABLES
         )
-        self._marks = board.job[self._mine]
-        reward_is_float32 = board.reward_is_float32[self._mine].data if track_float32 else None
+        self._marks = step_buffers.job[self._mine]
+        reward_is_float32 = step_buffers.reward_is_float32[self._mine].data if track_float32 else None
         running = self.words[RUNNING : RUNNING + 1]
         self.buffers = BlockBuffers(*trees, mode, info, final_info, final_obs, reward_is_float32, running)
-        self._odd = [info.odd, final_info.odd, final_obs.odd, self.buffers.pickled_obs]
+        self._pickled = [info.pickled, final_info.pickled, final_obs.pickled, self.buffers.pickled_obs]
         self.block.attach(self.buffers)
 
     def add_ring(self, ring: int, depth: int) -> None:
@@ -278,7 +276,7 @@ class Session:
 
     def drop_ring(self, ring: int) -> None:
         self._rings.pop(ring, None)
-        self._frames.clear()
+        self._views.clear()
         self._plans.clear()
 
     def restore(self, seeds: Sequence[int]) -> None:

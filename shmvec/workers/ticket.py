@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shmvec.ipc.channel import Message
+from shmvec.workers.protocol import BELL, CALL, REQUEST
 
 
 class Request(NamedTuple):
@@ -19,19 +20,28 @@ class Ticket:
     """Tickets are sent in the order of their numbers. A worker publishes the number of the last that it has
     finished, so no other record of what is in flight is needed."""
 
-    sent = False  #: After an interrupt, this is right once `WorkerGroup.resume` has run.
-    requests: Mapping[int, Request] | None = None  #: By worker.
-    #: By worker: its reply, or why it has none. A step has one only if some of its results were pickled.
-    replies: dict[int, Message | Exception] | None = None
-    failed = False  #: Whether a worker did not run it to its end.
-    #: How many more workers may run it, if one fails in it. None is for as many as can be started.
-    retries: int | None = None
+    __slots__ = "number", "order", "replies", "requests", "sent", "workers"
 
     def __init__(self, number: int, order: int, workers: Sequence[int]) -> None:
-        self.number, self.order, self.workers = number, order, workers
+        self.number = number
+        self.order = order
+        self.workers = workers
+        self.sent = False  #: After an interrupt, this is right once `WorkerGroup.resume` has run.
+        self.requests: Mapping[int, Request] | None = None  #: By worker.
+        #: By worker: its reply, or why it has none. A step has one only if some of its results were pickled.
+        self.replies: dict[int, Message | Exception] | None = None
 
     def answer(self, worker: int, reply: Message | Exception) -> None:
         if self.replies is None:
             self.replies = {}
         self.replies[worker] = reply
-        self.failed = self.failed or isinstance(reply, Exception)
+
+
+class CallTicket(Ticket):
+    """`retries` is how many more workers may run it, if one fails in it. None is any number, as for a step."""
+
+    __slots__ = ("retries",)
+
+    def __init__(self, number: int, requests: Mapping[int, Request], retries: int | None) -> None:
+        super().__init__(number, CALL | REQUEST | BELL, list(requests))
+        self.requests, self.retries = requests, retries

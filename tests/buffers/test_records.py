@@ -42,7 +42,7 @@ def round_trips(steps):
         for _ in range(3):  # The form is learnt, then recognised, then expected.
             data.fill(0)
             writer.write_each(range(2), pair)
-            reader.pickled.update(writer.odd)
+            reader.pickled.update(writer.pickled)
             yield reader.values(ALL), list(pair)
 
 
@@ -70,7 +70,7 @@ def test_flat_dicts_keep_their_keys_order_and_types_as_those_change(steps):
 def test_the_dicts_of_some_envs_are_merged_as_single_dicts_are(infos):
     (writer, reader, _), pair = table(3), (infos[0], infos[-1])
     writer.write_each([2, 0], pair)
-    reader.pickled.update(writer.odd)
+    reader.pickled.update(writer.pickled)
     got = reader.scattered(np.array([2, 0]), np.array([1, 3]), np.array([False, True, False, True]))
     assert_same(got, merge_infos({1: pair[0], 3: pair[1]}, 4))
 
