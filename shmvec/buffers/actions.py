@@ -46,7 +46,7 @@ def as_array(value: Any) -> Array:
 
 
 class ActionTable:
-    """Each env has a row for each leaf. A job names a *format*: the dtype that each leaf has in it.
+    """Each env has a row for each leaf. An order names a *format*: the dtype that each leaf has in it.
 
     Leaves of no fixed size, and numbers of other dtypes, are pickled and go by the control channel.
     """
@@ -91,7 +91,7 @@ class ActionTable:
         return format_id, pickled
 
     def reader(self, format_id: int, rows: Rows) -> Callable[[Any], list[Any]]:
-        """A function of a job's pickled columns, which gives a column for each leaf.
+        """A function of an order's pickled columns, which gives a column for each leaf.
 
         An env may keep or change its action: rows are copied, as taking a scalar from a column is.
         """

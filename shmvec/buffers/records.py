@@ -66,7 +66,7 @@ class RecordWriter:
             self.pickled[row] = copy.deepcopy(self.pickled[row])
 
     def write_each(self, rows: Sequence[int], values: Sequence[Any]) -> None:
-        """Record values that stay as they are until the job ends."""
+        """Record values that stay as they are until the order ends."""
         ids, shortcuts = self._id_words, self._shortcuts
         for row, value in zip(rows, values):  # noqa: B905
             if type(value) is not dict:

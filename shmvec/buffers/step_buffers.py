@@ -1,6 +1,6 @@
 """The shared arrays of a step that are not in the ring: actions, infos and final observations.
 
-An env has at most one job at a time, so one row for each env is enough.
+An env has at most one step at a time, so one row for each env is enough.
 """
 
 from typing import Any
@@ -30,14 +30,14 @@ class StepBuffers:
         )
         # The spare cache line keeps rows of a power-of-two width from sharing a cache set.
         info_bytes = info_capacity(num_envs) // CACHE_LINE * CACHE_LINE + CACHE_LINE
-        fields: dict[Any, Any] = {"job": ((num_envs,), np.int64), "reward_is_float32": ((num_envs,), bool)}
+        fields: dict[Any, Any] = {"marks": ((num_envs,), np.int64), "reward_is_float32": ((num_envs,), bool)}
         for table, width in zip(TABLES, (info_bytes, info_bytes, obs_bytes // 8 * 8 + 8), strict=True):
             fields |= {(table, "ids"): ((num_envs,), np.int64), table: ((num_envs, width), np.uint8)}
         self.arena = Arena(
             fields | action_fields(actions, num_envs), f"the step buffers of {num_envs} envs", descriptor
         )
         self.actions = ActionTable(actions, self.arena)
-        self.job = self.arena["job"]  #: int64 [N]: each env's job, when a job has only some envs.
+        self.marks = self.arena["marks"]  #: int64 [N]: each env's ticket number, if that is for only some.
         #: bool [N]: whether each env's last reward was a float32.
         self.reward_is_float32 = self.arena["reward_is_float32"]
 

@@ -83,7 +83,7 @@ def with_rates(now: Status, before: Status | None) -> Status:
         if seconds > 0:  # In a container, a server that has been started again has the same pid.
             for worker, earlier in zip(workers, before["workers"], strict=False):
                 worker["steps_per_second"] = (worker["steps"] - earlier["steps"]) / seconds
-                # A job's time is counted as it ends, so one that began earlier can overfill the interval.
+                # An order's time is counted as it ends, so one that began earlier can overfill the interval.
                 worker["load"] = min((worker["busy_seconds"] - earlier["busy_seconds"]) / seconds, 1.0)
             totals["steps_per_second"] = sum(worker["steps_per_second"] for worker in workers)
             totals["load"] = statistics.fmean(worker["load"] for worker in workers)

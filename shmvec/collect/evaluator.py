@@ -135,11 +135,11 @@ class ParameterEvaluator(TrialRunner):
         self, task: Callable[..., Any], plan: Plan, places: Sequence[tuple[int, int]], each: Sequence[Any]
     ) -> list[Any]:
         with self._own_streams:
-            jobs = [
+            tickets = [
                 start_task(self._stepper.group, worker, task, row, plan, *args, descriptors=plan.descriptors)
                 for (row, worker), args in zip(places, each, strict=False)
             ]
-            return finish_tasks(self._stepper.group, jobs)
+            return finish_tasks(self._stepper.group, tickets)
 
     def _draw(self, dist: Any, seen: Sequence[Any]) -> tuple[Array, list[Any]]:
         """Copies of one wave's vectors, and of each leaf of its contexts."""

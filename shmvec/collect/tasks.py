@@ -65,10 +65,9 @@ def map_tasks(
     that dies holds no lock. An error or an interrupt closes the pipe, which calls off what is left.
     """
     results: dict[int, Any] = {}
-    waiting, jobs = deque(range(count)), list[Ticket]()
-    ahead = (
-        2 if None in (pids := group.supervisor.pids()) and len(pids) > 1 else 1
-    )  # A caller inside a task can hand out no jobs.
+    waiting, tickets = deque(range(count)), list[Ticket]()
+    pids = group.supervisor.pids()
+    ahead = 2 if None in pids and len(pids) > 1 else 1  # A caller that is running a task can send nothing.
     with explain_shortage():
         indices, inlet = Descriptor.pipe()
     with contextlib.closing(indices), contextlib.closing(inlet):
@@ -78,19 +77,21 @@ def map_tasks(
         while len(results) < count:
             _pour(waiting, inlet)
             if wait_readable([indices], 0):
-                busy = [job.workers[0] for job in jobs]
+                busy = [ticket.workers[0] for ticket in tickets]
                 for worker in range(len(group.links)):
                     for _ in range(ahead - busy.count(worker)):
-                        # Its own copy: after an interrupt, the job may yet be sent when ours is closed.
+                        # Its own copy: after an interrupt, the ticket may yet be sent when ours is closed.
                         own = [*descriptors, Descriptor.open(os.dup, indices.fileno())]
-                        jobs.append(start_task(group, worker, _work_shift, function, args, descriptors=own))
+                        tickets.append(
+                            start_task(group, worker, _work_shift, function, args, descriptors=own)
+                        )
             if done:  # Only now, so that their workers are busy again meanwhile.
                 for shift in group.results(done):
                     results.update(shift)
                 done = []
-            elif jobs:
-                done = _first_done(group, jobs)
-                jobs = [job for job in jobs if job not in done]
+            elif tickets:
+                done = _first_done(group, tickets)
+                tickets = [ticket for ticket in tickets if ticket not in done]
             else:  # These went down with a worker.
                 waiting.extend(index for index in range(count) if index not in results)
     return [results[index] for index in range(count)]

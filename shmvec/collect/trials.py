@@ -68,11 +68,8 @@ class TrialRunner(StepperOwner):
             num_envs = linux.usable_cores() if workers is None else max(workers, 1)
         self._caches = ChangeWarner("call the cached function once, and let the policy hold the result")
         libraries = [] if policy is None else self._snapshot(policy).libraries
-        libraries = [
-            *libraries,
-            "shmvec.collect.sampler",
-            "shmvec.collect.scoring",
-        ]  # Not under `step_timeout`.
+        # Workers import these as they start, so that `step_timeout` does not count it.
+        libraries = [*libraries, "shmvec.collect.sampler", "shmvec.collect.scoring"]
         factory = functools.partial(env_fn)  # So that a compiled env is built as a single one.
         count = check_integer("num_envs", num_envs, 1)
         self._stepper = stepper = Stepper([factory] * count, options, libraries=libraries)

@@ -82,8 +82,8 @@ class ServedWorkers:
         """A trainer has given up on this worker. Envs that raised in a step are kept, for the trainer may
         be at fault and the next one resets them. Those that cannot be reset are of no further use."""
         words = self._counters[worker].words
-        job = words[p.STARTED]
-        if job > words[p.FINISHED] and words[p.QUEUE + 2 * (job % p.DEPTH)] & p.RESET:
+        seq = words[p.STARTED]
+        if seq > words[p.FINISHED] and words[p.QUEUE + 2 * (seq % p.DEPTH)] & p.RESET:
             self._broken[worker] = "its envs could not be reset"
 
     def recall(self) -> None:
@@ -97,7 +97,9 @@ class ServedWorkers:
                 self.lend(worker, max(deadline - time.monotonic(), 1.0)).channel.close()
             except faults.StartFailed:
                 if was_alive:
-                    self._broken.setdefault(worker, "it did not come back from its last trainer's job")
+                    self._broken.setdefault(
+                        worker, "it did not come back from its last trainer's step or call"
+                    )
         self._sweep()
 
     def repair(self) -> None:

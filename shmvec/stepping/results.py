@@ -62,7 +62,7 @@ class Tables:
         )
         self.reward_is_float32 = buffers.reward_is_float32
         self.same_step = autoreset_mode == SAME_STEP
-        self._env_ids = np.arange(len(buffers.job))
+        self._env_ids = np.arange(len(buffers.marks))
 
     def finals(self, rows: Rows, terminated: Array, truncated: Array) -> Finals | None:
         """The episodes that ended in a batch, if any did."""
@@ -177,7 +177,7 @@ class ResultReader:
         return ResultReader(self._tree, num_envs, self.tables, self._read_infos, True, self.pickled_obs)
 
     def absorb(self, first_env: int, mail: list[dict[int, Any]]) -> None:
-        """Take in the pickled values of a job, whose worker's envs begin at `first_env`."""
+        """Take in the pickled values of an order, whose worker's envs begin at `first_env`."""
         *records, observations = mail
         tables = self.tables
         for table, values in zip((tables.info, tables.final_info, tables.final_obs), records, strict=True):

@@ -387,7 +387,7 @@ class Stepper:
             )
         ring, slot = into or self.scratch
         number, workers = next(group.numbers), [share.worker for share in selection.shares]
-        self._buffers.job[selection.env_ids] = number
+        self._buffers.marks[selection.env_ids] = number
         return StepTicket(
             number, order | SOME | ring << RING | slot << SLOT, workers, selection.env_ids, slot
         )
@@ -401,7 +401,7 @@ class Stepper:
             )
             if not share.whole:
                 ticket.order |= SOME
-                self._buffers.job[share.env_ids] = ticket.number
+                self._buffers.marks[share.env_ids] = ticket.number
         return tickets
 
     def _use_ring(self, reader: ResultReader) -> None:

@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 MAX_EVENTS = 200_000
 
 # An event is three words: what, start and end. `what` is an env's index for that env's reset, the negative
-# of a job's kind, or this.
+# of an order's kind, or this.
 _JOINED = -p.FLAGS
 _JOBS = {-p.STEP: "step", -p.RESET: "reset", -p.CALL: "call"}
 _KIND = p.STEP | p.RESET | p.CALL
@@ -104,7 +104,7 @@ def _label(kind: str, track: int, name: str) -> dict[str, Any]:
 
 
 def _spans(events: list[list[int]], track: int, origin: int) -> Iterator[dict[str, Any]]:
-    """A worker's events from `origin` on, with a wait in each gap between two jobs."""
+    """A worker's events from `origin` on, with a wait in each gap between two orders."""
 
     def span(name: str, start: int, end: int) -> dict[str, Any]:
         # Two nanoseconds short: a viewer may drop a span that rounding makes overlap the one before.
@@ -138,7 +138,7 @@ def _join(session: Session, starts: list[int], depth: int) -> None:
 
 
 class _Recorder:
-    """A session's observer while it is traced. It takes itself out at the first job after that."""
+    """A session's observer while it is traced. It takes itself out at the first order after that."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._earlier = session, session.observer

@@ -85,8 +85,8 @@ class Games:
         self._before_step()
         return self.stepper.start_step(actions)
 
-    def finish(self, flight: StepTicket) -> Round:
-        return self._after_step(self.stepper.finish(flight))
+    def finish(self, ticket: StepTicket) -> Round:
+        return self._after_step(self.stepper.finish(ticket))
 
     def states(self) -> list[Any]:
         return self._states.call()

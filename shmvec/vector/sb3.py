@@ -75,7 +75,7 @@ class ShmVecEnv(StepperVecEnv):
             actions: [N, ...], or for a nested space a list with one action for each env. They are copied.
         """
         self._before_step()
-        self._flight = self._stepper.start_step(as_batch(self._stepper.action_tree, actions))
+        self._ticket = self._stepper.start_step(as_batch(self._stepper.action_tree, actions))
 
     def step_wait(self) -> tuple[Any, Array, Array, Any]:
         """Wait for `step_async`. With no step pending this is a `UsageError`.
@@ -140,7 +140,7 @@ class ShmVecEnv(StepperVecEnv):
     def _before_step(self) -> None:
         self._require_open()
         self._masks.before_step()
-        self._flight = None
+        self._ticket = None
 
     def _translate(self, result: Result) -> tuple[Any, Array, Array, Any]:
         obs, rewards, terminated, truncated, (infos, finals, reward_is_float32) = result

@@ -67,8 +67,8 @@ class AgentVecEnv(StepperVecEnv):
             actions: One for each row, [N * A, ...]. Those of rows that are not `alive` are ignored.
         """
         self._require_open()
-        self._flight = None
-        self._flight = self._games.start_step(self._rows.split(as_batch(self._rows.action_tree, actions)))
+        self._ticket = None
+        self._ticket = self._games.start_step(self._rows.split(as_batch(self._rows.action_tree, actions)))
 
     def step_wait(self) -> tuple[Any, Array, Array, Any]:
         """Wait for `step_async`. With no step pending this is a `UsageError`.

@@ -35,7 +35,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
     """A VecEnv over `_stepper`, which a subclass sets before it calls this constructor."""
 
     def __init__(self, num_rows: int, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        self._flight: StepTicket | None = None
+        self._ticket: StepTicket | None = None
         VecEnv.__init__(self, num_rows, observation_space, action_space)
         # VecVideoRecorder asks the envs for this only if they are in one of SB3's own classes.
         if "render_fps" in (metadata := self._stepper.specs[0].metadata):
@@ -44,7 +44,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
     @property
     def waiting(self) -> bool:
         """Whether a `step_async` awaits its `step_wait`."""
-        return self._flight is not None
+        return self._ticket is not None
 
     @property
     def closed(self) -> bool:
@@ -106,7 +106,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
     def close(self) -> None:
         """Close the envs, each within `close_timeout`, and end the workers. Results stay valid."""
         self._stepper.close()
-        self._flight = None
+        self._ticket = None
 
     @abstractmethod
     def _apply_to_rows(
@@ -139,7 +139,7 @@ class StepperVecEnv(StepperOwner, VecEnv):
                 f"set_options got {len(self._options)} dicts, but num_envs is {self.num_envs}; "
                 "pass one for each, or a single dict"
             )
-        self._flight = None
+        self._ticket = None
         return self._seeds, self._options
 
     def _require_open(self) -> None:
@@ -147,11 +147,11 @@ class StepperVecEnv(StepperOwner, VecEnv):
             raise ClosedError(f"this {type(self).__name__} is closed")
 
     def _take_flight(self) -> StepTicket:
-        flight, self._flight = self._flight, None
-        if flight is None:
+        ticket, self._ticket = self._ticket, None
+        if ticket is None:
             self._require_open()
             raise UsageError("step_wait has nothing to wait for: call step_async first")
-        return flight
+        return ticket
 
 
 def as_batch(tree: Tree, actions: Any) -> Any:

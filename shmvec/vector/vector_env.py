@@ -244,8 +244,8 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             timeout: Seconds to wait; None for no limit. After an `EnvTimeoutError` the workers go on, and the
                 next call waits for them and drops their result.
         """
-        jobs, seconds = self._take(AsyncState.WAITING_CALL, timeout)
-        return tuple(self._stepper.finish_apply(jobs, timeout=seconds))
+        ticket, seconds = self._take(AsyncState.WAITING_CALL, timeout)
+        return tuple(self._stepper.finish_apply(ticket, timeout=seconds))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """A tuple with a copy of each env's attribute.

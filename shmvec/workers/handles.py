@@ -49,7 +49,7 @@ class ProcessWorker:
 
     def attach(self, patience: float = math.inf) -> Wiring:
         """Open a new link, once the worker has left the last one. It is killed if that takes `patience`."""
-        control = Segment.create(p.CONTROL_BYTES, "a job queue")
+        control = Segment.create(p.CONTROL_BYTES, "a worker's queue")
         channel, far = Channel.pair()
         with contextlib.closing(far):
             self._send(Line.ATTACH, b"", [far, control.descriptor])
@@ -96,7 +96,7 @@ class ProcessWorker:
         self._silence = Stopwatch()
 
     def poll_close(self, to_begin: float, for_each: float) -> bool:
-        """Whether it has ended, or is overdue: it has `to_begin` seconds to leave its job, and `for_each`
+        """Whether it has ended, or is overdue: it has `to_begin` seconds to leave its order, and `for_each`
         to close an env and to exit."""
         alive = self.child.is_alive()
         while message := self.listen():

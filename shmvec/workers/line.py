@@ -21,7 +21,7 @@ class WorkerLine:
     def tell(self, tag: Line, payload: bytes, descriptors: Sequence[Descriptor] = ()) -> bool:
         """Send a message, from any thread. Returns False if nobody can hear it.
 
-        It counts as mail, so the client has the supervisor read it before the job in hand is done.
+        It counts as mail, so the client has the supervisor read it before the order in hand is done.
         """
         message, client = Message(tag, payload, descriptors), self.client
         try:

@@ -1,7 +1,7 @@
-"""`restart="env"`: a worker rebuilds an env that raised, and finishes its job.
+"""`restart="env"`: a worker rebuilds an env that raised, and finishes its order.
 
 It tells the client first, and does not wait for an answer. If no restart is left, the client raises the
-env's error in place of reading the job's results.
+env's error in place of reading the order's results.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""The worker's side of a link: runs the jobs of one client on a block."""
+"""The worker's side of a link: runs the orders of one client on a block."""
 
 import contextlib
 import resource
@@ -68,7 +68,7 @@ class Session:
         self.envs, self.codec, self._blamed = envs, codec, envs or name
         self.state: dict[Any, Any] = {}  #: For calls to keep things in.
         self.descriptors: Sequence[Descriptor] = ()  #: Those that came with the current request.
-        #: If set, it is told each job's order, start and end in `perf_counter_ns`.
+        #: If set, it is told each order, with its start and end in `perf_counter_ns`.
         self.observer: Callable[[int, int, int], None] | None = None
         self.words, self._channel = words, channel
         self._mine = slice(envs.start, envs.stop)
@@ -264,7 +264,7 @@ class Session:
         info, final_info, final_obs = (
             RecordWriter(*step_buffers.table(name, self._mine), self._announce) for name in TABLES
         )
-        self._marks = step_buffers.job[self._mine]
+        self._marks = step_buffers.marks[self._mine]
         reward_is_float32 = step_buffers.reward_is_float32[self._mine].data if track_float32 else None
         running = self.words[RUNNING : RUNNING + 1]
         self.buffers = BlockBuffers(*trees, mode, info, final_info, final_obs, reward_is_float32, running)
@@ -272,7 +272,7 @@ class Session:
         self.block.attach(self.buffers)
 
     def add_ring(self, ring: int, depth: int) -> None:
-        self._rings[ring] = Ring(self.buffers.obs, len(self._buffers.job), depth, self.descriptors[0])
+        self._rings[ring] = Ring(self.buffers.obs, len(self._buffers.marks), depth, self.descriptors[0])
 
     def drop_ring(self, ring: int) -> None:
         self._rings.pop(ring, None)

@@ -24,7 +24,7 @@ from shmvec.workers.launcher import Launcher
 from shmvec.workers.link import Common, InlineWiring, Link, Wiring
 from shmvec.workers.options import Options, check_seconds, split_evenly
 
-#: How long a worker that is told to close may stay in its job, so that it is gone within 3 s.
+#: How long a worker that is told to close may stay in its order, so that it is gone within 3 s.
 LEAVE_SECONDS = 2.5
 
 log = logging.getLogger("shmvec")

@@ -38,7 +38,7 @@ class Ticket:
 
 
 class CallTicket(Ticket):
-    """`retries` is how many more workers may run it, if one fails in it. None is any number, as for a step."""
+    """`retries` is how many more workers may run it after a failure. None is any number, as for a step."""
 
     __slots__ = ("retries",)
 

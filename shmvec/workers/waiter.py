@@ -1,4 +1,4 @@
-"""How a worker waits for its next job, and on which core."""
+"""How a worker waits for its next order, and on which core."""
 
 import contextlib
 import itertools
@@ -28,8 +28,8 @@ class Waiter:
         self._words, self._go, self._channel, self._home = words, go, channel, home
         self._spinner = Spinner()
 
-    def jobs(self) -> Iterator[None]:
-        """Yield once for each job, when it is in the queue, until the worker is dismissed."""
+    def orders(self) -> Iterator[None]:
+        """Yield once for each order, when it is in the queue, until the worker is dismissed."""
         words, spinner, take_token = self._words, self._spinner, self._go.acquire
         next_look = math.inf if self._home is None else 0
         for seq in itertools.count(words[FINISHED] + 1):
@@ -68,6 +68,6 @@ class Waiter:
             taken = self._take(seq)
 
     def _take(self, seq: int) -> bool:
-        """Take job `seq`'s token, or do without if the job has stood in the queue for a whole wait."""
+        """Take order `seq`'s token, or do without if the order has stood in the queue for a whole wait."""
         issued = self._words[ISSUED] >= seq
         return (self._go.take(_IDLE_SECONDS) or issued) and self._words[ISSUED] >= seq

@@ -90,7 +90,7 @@ def _share_equal_spaces(specs: list[EnvSpec]) -> list[EnvSpec]:
 def _serve(
     block: Block | Resident, launch: Launch, line: WorkerLine, channel_end: Descriptor, control: Descriptor
 ) -> None:
-    """Run one client's jobs until it hangs up, one fails or the worker is dismissed."""
+    """Run one client's orders until it hangs up, one fails or the worker is dismissed."""
     with contextlib.ExitStack() as stack:
         channel = stack.enter_context(contextlib.closing(Channel.adopt(channel_end)))
         words = memoryview(Segment(control).memory).cast("q")
@@ -110,7 +110,7 @@ def _serve(
         post = done.post
         line.client = words, post
         stack.callback(setattr, line, "client", None)
-        for _ in Waiter(words, go, channel, launch.home).jobs():
+        for _ in Waiter(words, go, channel, launch.home).orders():
             order = session.run_next()
             post()
             if order & p.BELL or not order:
