@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import ray
 
+from shmvec.pickling import script
 from shmvec.pickling.codec import WorkerCodec
 from shmvec.workers import faults
 from shmvec.workers.factories import unpack_registry
@@ -109,15 +110,22 @@ class Process:
         self._option, self._next_beat = option, 0.0
         self.beat()
 
+    def _set_up(self, packed_registry: list[bytes], packed_init: bytes) -> None:
+        registry = unpack_registry(packed_registry, self._codec.loads)
+        self.block.after_imports = lambda: gymnasium.registry.update(registry)
+        self.block.after_imports()
+        with script.loading(into_main=True):  # The envs then see the script's globals as it leaves them.
+            worker_init = pickle.loads(packed_init)
+        if worker_init:
+            worker_init(self._index)
+
     def _answer(self, call: bytes) -> Reply:
         try:
             if setup := self._setup:
                 self._setup = None
                 with self.starting():
-                    gymnasium.registry.update(unpack_registry(setup[0], self._codec.loads))
+                    self._set_up(*setup)
                     self._codec.loads(call)  # So that what it needs is imported now.
-                    if worker_init := self._codec.loads(setup[1]):
-                        worker_init(self._index)
             function, args = self._codec.loads(call)
             return Reply(self._codec.dumps(function(self, *args)), False, False)
         except BaseException as error:

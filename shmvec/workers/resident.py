@@ -7,9 +7,11 @@ from shmvec.envs.block import EnvSpec
 
 
 class Resident:
-    def __init__(self, report_settings: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         self.specs: list[EnvSpec] = []
-        self.report_settings = report_settings  #: To be called once the object has imported what it needs.
+        #: Puts back the trainer's registrations and log levels, which unpickling may change by its imports.
+        self.after_imports: Callable[[], None] = lambda: None
+        self.report_settings: Callable[[], None] = lambda: None  #: To be called once the object is built.
         self.target: Any = None  #: The object. A call builds it.
         #: Closes it, and calls its argument before each part that may take `close_timeout`.
         self.on_close: Callable[[Callable[[], None]], None] = lambda progress: None

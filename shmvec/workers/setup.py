@@ -24,6 +24,7 @@ from shmvec.pickling.sharing import Enclosed, enclosed_in, use_tracker
 from shmvec.workers.factories import Factory, unpack_registry
 from shmvec.workers.line import WorkerLine
 from shmvec.workers.protocol import Line
+from shmvec.workers.resident import Resident
 
 
 class Setup(NamedTuple):
@@ -65,8 +66,13 @@ class Launch(NamedTuple):
         return f"worker {self.worker}"
 
 
-def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited | None) -> list[Factory]:
-    """Take on the trainer's context, and run `worker_init`. Returns the factories of this worker's envs."""
+def set_up(
+    line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited | None
+) -> list[Factory] | Resident:
+    """Take on the trainer's context, and run `worker_init`.
+
+    Returns the factories of this worker's envs, or a `Resident` if it has none.
+    """
     setup: Setup = pickle.loads(launch.setup)
     context = setup.context
     context.enter_directory()
@@ -111,11 +117,19 @@ def set_up(line: WorkerLine, launch: Launch, sealed: bytes, inherited: Inherited
     for entry_point in (spec.entry_point for spec in registry.values()):
         if getattr(entry_point, "__globals__", None) is main:  # An env's `spec` pickles it by its name.
             main.setdefault(entry_point.__qualname__, entry_point)
-    factories = _Factories(launch, inherited, unpacker, shared, registry)
-    try:
-        return factories.all() if launch.envs else []
-    finally:
+
+    def after_imports() -> None:
+        gymnasium.registry.update(registry)
         context.logs.set_levels()
+
+    try:
+        if launch.envs:
+            return _Factories(launch, inherited, unpacker, shared, registry).all()
+        resident = Resident()
+        resident.after_imports, resident.report_settings = after_imports, lambda: report_settings(line)
+        return resident
+    finally:
+        after_imports()
 
 
 def report_settings(line: WorkerLine) -> None:

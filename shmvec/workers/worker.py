@@ -49,14 +49,14 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
         return lambda row: line.tell(tag, str(row).encode())
 
     try:
-        factories = set_up(line, launch, sealed, inherited)
-        block: Block | Resident = Resident(lambda: report_settings(line))
-        if factories:
-            block = build_block(factories, launch.envs, announcer(Line.BUILDING))
+        held = set_up(line, launch, sealed, inherited)
+        block = (
+            held if isinstance(held, Resident) else build_block(held, launch.envs, announcer(Line.BUILDING))
+        )
     except BaseException as error:
         return send_failure(error, "construction")
     try:
-        if factories and not launch.generation:
+        if launch.envs and not launch.generation:
             report_settings(line)
         line.tell(Line.BUILT, codec.dumps(_share_equal_spaces(block.specs)))
         while (message := channel.receive()).tag == Line.ATTACH:

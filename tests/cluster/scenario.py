@@ -24,6 +24,7 @@ from tests.collect.workers.parts import Noisy
 from tests.support import ROOT, eventually, is_running
 
 seen = {}
+greeting = None
 
 
 class Odd(Exception):
@@ -58,8 +59,19 @@ def run_example(*arguments):
     return [line for line in out.getvalue().splitlines() if line.startswith("iteration")]
 
 
+def set_greeting(index):
+    global greeting
+    greeting = str(index)
+
+
+def greeted_cartpole(context):
+    env = gym.make("CartPole-v1")
+    env.greeting = greeting
+    return env
+
+
 def on_ray(**options):
-    return WorkerSet(lambda context: gym.make("CartPole-v1"), Noisy, num_workers=1, backend="ray", **options)
+    return WorkerSet(greeted_cartpole, Noisy, num_workers=1, backend="ray", **options)
 
 
 def private_cluster():
@@ -74,10 +86,8 @@ def private_cluster():
     seen["lacking"] = error_of(lambda: on_ray(worker_resources={"moon": 1}))
     seen["hung"] = error_of(worker.apply, lambda _: 10**10**10)  # It never lets go of the GIL.
     seen["example"] = run_example("--backend=ray", "--iterations=3")
-    with on_ray(
-        step_timeout=60, max_restarts=0, worker_init=lambda i: os.environ.update(INIT=str(i))
-    ) as mortal:
-        seen["init"] = mortal.remote_workers()[0].apply(lambda _: os.environ["INIT"])
+    with on_ray(step_timeout=60, max_restarts=0, worker_init=set_greeting) as mortal:
+        seen["init"] = mortal.foreach_env(lambda env: env.greeting)[1][0]
         seen["crashed"] = error_of(mortal.remote_workers()[0].apply, lambda _: os._exit(1))
     started = [process.pid for process in psutil.Process().children(recursive=True)]
     workers.stop()

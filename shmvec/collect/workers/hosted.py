@@ -60,6 +60,7 @@ def build(session: Any, sealed_settings: bytes, place: Place) -> Spaces:
     with session.starting():
         packed, arrays = pickle.loads(sealed_settings)
         settings = Unpacker(sealed_settings, arrays, []).unpack(packed, into_main=True)
+        resident.after_imports()
         identity = settings.seed, place.index, place.generation
         reseed_copy(settings.policies, derive_seed(*identity, "policies"))
         worker = Worker(settings, place, Metrics(), beat=session.beat, starting=session.starting)

@@ -289,6 +289,29 @@ def test_workers_get_what_the_script_set_up(caplog, tmp_path):
     assert len(list(tmp_path.iterdir())) == 10
 
 
+def test_workers_have_the_scripts_registrations_even_where_an_import_registers_too(tmp_path):
+    (tmp_path / "my_envs.py").write_text(
+        """
+import gymnasium as gym
+
+gym.register("Mine-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=7)
+
+def creator(context):
+    return gym.make("Mine-v0" if context.vector_index else "Scripts-v0")
+"""
+    )
+    script = """
+        import gymnasium as gym, numpy as np, my_envs, shmvec
+
+        for name, steps in ("Scripts-v0", 4), ("Mine-v0", 5):
+            gym.register(name, "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=steps)
+        policy = lambda obs: np.zeros(len(obs), int)
+        with shmvec.WorkerSet(my_envs.creator, policy, num_workers=1, envs_per_worker=2) as workers:
+            print(workers.foreach_env(lambda env: env.spec.max_episode_steps)[1])
+    """
+    assert run_script(script, tmp_path) == "[4, 5]\n"
+
+
 def test_threads_may_each_use_a_remote_worker():
     with WorkerSet(counter, Constant, num_workers=2, fragment_length=1) as workers:
         with ThreadPoolExecutor(4) as threads:
