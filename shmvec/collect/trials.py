@@ -32,12 +32,13 @@ def counts_on_return(method: Callable[Concatenate[Runner, P], T]) -> Callable[Co
     def counting(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         before = self._done
         try:
-            return method(self, *args, **kwargs)
+            result = method(self, *args, **kwargs)
         except UsageError:  # It has changed nothing, and another thread may be counting.
             raise
         except BaseException:
             self._done = before
             raise
+        return result
 
     return counting
 

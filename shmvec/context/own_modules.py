@@ -52,7 +52,8 @@ def _summaries(module: ModuleType | None) -> dict[str, bytes]:
 
 
 def _may_be_setting(name: str, value: Any) -> bool:
-    return not (name.endswith("__") or "cache" in name.lower() or issubclass(type(value), ModuleType))
+    generated = name.rpartition(".")[2].startswith("__")  # By Python itself, or by `torch.compile`.
+    return not (generated or "cache" in name.lower() or issubclass(type(value), ModuleType))
 
 
 class OwnModuleFinder:

@@ -47,7 +47,7 @@ def write(folder, **modules):
 def test_changed_settings_are_named_in_one_warning(tmp_path):
     write(tmp_path, world=WORLD)
     source = """
-    world.rng.random(), world._cache.update(a=1)
+    world.rng.random(), world._cache.update(a=1), setattr(world, "__compiled_fn_1", 1)
     print(warned())
     world.GRAVITY, world.config.wind, world.Env.friction, world._mode = 1.6, 2.0, 0.5, "hard"
     world.SIZES["arena"][1] = world.TABLE[7] = 5
