@@ -6,15 +6,19 @@ import errno
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 
 import posix_ipc
-from posix_ipc import BusyError as BusyError
 
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.holder import Holder, fill, later
 from shmvec.ipc.mapping import Mapping
+
+#: For how many orders a process that need not sleep may put off taking the tokens, which cost less when taken
+#: together. x86 shows one core's stores to another in order. Elsewhere, taking the token is the memory fence.
+MOST_UNTAKEN = 100 if os.uname().machine == "x86_64" else 0
 
 
 def unlink_semaphore(name: str) -> None:
@@ -63,7 +67,7 @@ class Semaphore(Holder[posix_ipc.Semaphore]):
                 f"--tmpfs {linux.SHM_DIR}), or pass num_workers=0"
             ) from error
         self.post = self.held[0].release
-        self.acquire = self.held[0].acquire  #: For the hot path: `acquire(0)` raises BusyError.
+        self._acquire = self.held[0].acquire
         # posix_ipc waits by the wall clock, and discards what a signal handler raises meanwhile. So waits go
         # to the C library, which gives the same address to all who open one name.
         again = Holder(linux.close_semaphore)
@@ -74,12 +78,16 @@ class Semaphore(Holder[posix_ipc.Semaphore]):
         self._address = ctypes.c_void_p(again.held[0])
         again.close()
 
-    def take(self, timeout: float = 0) -> bool:
+    def take(self, timeout: float) -> bool:
         """Take a token, waiting up to `timeout` seconds. A signal ends the wait early."""
-        if timeout and self.held:  # Once it is closed, the address is no longer mapped.
-            return linux.wait_for_semaphore(self._address, timeout)
-        try:
-            self.acquire(0)
-        except BusyError:
-            return False
-        return True
+        # Once it is closed, the address is no longer mapped.
+        return bool(self.held) and linux.wait_for_semaphore(self._address, timeout)
+
+    def take_up_to(self, count: int) -> int:
+        """Take tokens that are there already. Returns how many."""
+        taken: list[None] = []
+        try:  # noqa: SIM105
+            taken += map(self._acquire, repeat(0, count))
+        except posix_ipc.BusyError:
+            pass
+        return len(taken)

@@ -168,7 +168,7 @@ class WorkerGroup:
                 link = links[worker]
                 words = link.words
                 seq = words[ISSUED] + 1
-                if order & REQUEST or link.backlog or seq - link.tokens_taken >= DEPTH:
+                if order & REQUEST or seq > link.room:
                     link.send_later(ticket)
                     continue
                 entry = QUEUE + 2 * (seq % DEPTH)

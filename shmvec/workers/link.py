@@ -19,7 +19,7 @@ from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message, w
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.linux import silence_bell
 from shmvec.ipc.segment import Segment
-from shmvec.ipc.semaphore import BusyError, Semaphore, semaphore_file, while_named
+from shmvec.ipc.semaphore import MOST_UNTAKEN, Semaphore, semaphore_file, while_named
 from shmvec.ipc.spinner import Spinner
 from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.pickling.codec import Codec, CopyCodec
@@ -69,12 +69,12 @@ class Link:
         self.on_mail: Callable[[], None] = lambda: None  #: Called once mail has been read.
         self.wake: Callable[[], None] = lambda: None
         self.wake_file: Descriptor | None = None  #: With this, another worker can wake it.
+        self.room = 0  #: Up to this place, orders may go straight into the queue.
         self._common, self._spinner = common, common.spinner
-        self._take_token: Callable[[float], None] = lambda timeout: None
         # Tickets with their places in the queue, while the queue or the channel has no room for them.
-        self.backlog: deque[tuple[int, Ticket]] = deque()
+        self._backlog: deque[tuple[int, Ticket]] = deque()
         self._requested: dict[int, Ticket] = {}  # By number: the unfinished tickets that have a request.
-        self.tokens_taken = self._mail_read = 0
+        self._tokens_taken = self._mail_read = 0
         self._semaphores: list[Semaphore] = []
         self._earlier, self._earlier_rebuilds = [0] * len(_COUNTERS), 0
         self._abandoned = False
@@ -101,14 +101,15 @@ class Link:
 
     def send_later(self, ticket: Ticket) -> None:
         """For a ticket that has a request, or that the queue may have no room for."""
+        self.room = 0
         if ticket.requests is not None and not ticket.order & p.SETUP:
             self._requested[ticket.number] = ticket
-        self.backlog.append((self._last_seq() + 1, ticket))
+        self._backlog.append((self._last_seq() + 1, ticket))
         self.flush()
 
     def flush(self) -> None:
         """Issue what the queue and the channel have room for."""
-        backlog, words = self.backlog, self.words
+        backlog, words = self._backlog, self.words
         while backlog and not self.hung_up:
             seq, ticket = backlog[0]
             if seq > words[ISSUED]:
@@ -123,6 +124,11 @@ class Link:
                 words[ISSUED] = seq
             self.wake()
             backlog.popleft()
+        self._find_room()
+
+    def _find_room(self) -> None:
+        if not self._backlog:
+            self.room = self.words[FINISHED] + DEPTH - 1
 
     def _send_request(self, seq: int, ticket: Ticket) -> bool:
         if ticket.requests is None:
@@ -135,12 +141,12 @@ class Link:
 
     def last_number(self) -> int:
         """That of the last ticket sent."""
-        if self.backlog:
-            return self.backlog[-1][1].number
+        if self._backlog:
+            return self._backlog[-1][1].number
         return max(self._entry(self.words[ISSUED])[1], self.done)
 
     def _last_seq(self) -> int:
-        return self.backlog[-1][0] if self.backlog else self.words[ISSUED]
+        return self._backlog[-1][0] if self._backlog else self.words[ISSUED]
 
     def _entry(self, seq: int) -> tuple[int, int]:
         """The order and the number at this place in the queue."""
@@ -155,20 +161,15 @@ class Link:
         done = words[DONE]
         if done < number:
             if not self._spinner.until(words, DONE, number):
-                self._sleep()
+                self._take_tokens()  # Or they would end the sleep at once.
+                if words[DONE] < number:
+                    self._sleep()
             done = words[DONE]
-        finished = words[FINISHED]
-        while self.tokens_taken < finished:  # The worker posts one for each, which is the fence.
-            try:
-                take_token = self._take_token
-                take_token(0)
-                self.tokens_taken += 1
-            except BusyError:
-                if not self._sleep():  # An interrupt has lost it, or the worker has died before posting it.
-                    self.tokens_taken += 1
+        if words[FINISHED] - self._tokens_taken > MOST_UNTAKEN:
+            self._take_tokens()
         if words[MAILED] != self._mail_read:
             self.read_mail()
-        if self._requested or self.backlog:
+        if self._requested or self._backlog:
             self._retire(done)
         self.done = done
         return done >= number
@@ -183,11 +184,21 @@ class Link:
             with contextlib.suppress(OSError):  # Another thread has been quicker.
                 silence_bell(self._common.bell.fileno())
 
+    def _take_tokens(self) -> None:
+        """The worker posts one for each order that it finishes."""
+        finished = self.words[FINISHED]
+        if self._semaphores:
+            self._tokens_taken += self._semaphores[1].take_up_to(finished - self._tokens_taken)
+        while self._tokens_taken < finished:
+            if not self._sleep():  # An interrupt has lost them, or the worker has died before posting.
+                self._tokens_taken = finished
+        self._find_room()
+
     def _sleep(self) -> bool:
         if self.hung_up or not self._semaphores or not self._semaphores[1].take(SLICE_SECONDS):
             return False
         # A worker also posts when it fails, or has mail that cannot wait.
-        self.tokens_taken = min(self.tokens_taken + 1, self.words[FINISHED])
+        self._tokens_taken = min(self._tokens_taken + 1, self.words[FINISHED])
         return True
 
     def _retire(self, done: int) -> None:
@@ -284,7 +295,7 @@ class Link:
             self.freeze()
             words = self.words
             words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])  # It may have died in between.
-            self.tokens_taken = words[FINISHED]
+            self._tokens_taken = words[FINISHED]
             Link.wait(self, 0)
             self._abandoned = True
         self.close()
@@ -296,7 +307,7 @@ class Link:
         tickets = [
             self._requested.get(n) or Ticket(n, order, ()) for order, n in queued if not order & p.SETUP
         ]
-        tickets += [each for seq, each in self.backlog if seq > words[ISSUED] and not each.order & p.SETUP]
+        tickets += [each for seq, each in self._backlog if seq > words[ISSUED] and not each.order & p.SETUP]
         return [ticket for ticket in tickets if ticket.number > self.done]
 
     def was_running(self, ticket: Ticket) -> bool:
@@ -310,11 +321,11 @@ class Link:
             self.words[DONE] = self.done = ticket.number
             self._requested.pop(ticket.number, None)
         if not self.unfinished():
-            self.backlog.clear()
-            self.tokens_taken = self.words[p.STARTED] = self.words[ISSUED] = self.words[FINISHED]
+            self._backlog.clear()
+            self._tokens_taken = self.words[p.STARTED] = self.words[ISSUED] = self.words[FINISHED]
 
     def drop_tickets(self) -> None:
-        self.backlog.clear()
+        self._backlog.clear()
         self._requested.clear()
 
     def take_over(self, old: "Link", setup: Sequence[Request]) -> None:
@@ -351,8 +362,8 @@ class _ProcessLink(Link):
 
     def _greet(self, channel: Channel, names: Sequence[str]) -> None:
         try:
-            self._semaphores = go, done = [Semaphore(name, create=True) for name in names]
-            self.wake, self._take_token = go.post, done.acquire
+            self._semaphores = [Semaphore(name, create=True) for name in names]
+            self.wake = self._semaphores[0].post
             if self._common.relays:
                 self.wake_file = semaphore_file(names[0])
             channel.send(Message(p.NOTICE, json.dumps(names).encode(), [self._common.bell]))
@@ -404,10 +415,10 @@ class InlineLink(Link):
                 self._session.run_next()
             else:
                 words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])
-        done, self.tokens_taken = words[DONE], words[FINISHED]
+        done = words[DONE]
         if words[MAILED] != self._mail_read:
             self.read_mail()
-        if self._requested or self.backlog:
+        if self._requested or self._backlog:
             self._retire(done)
         self.done = done
         return done >= number

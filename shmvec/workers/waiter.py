@@ -8,7 +8,7 @@ from os import sched_yield
 
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed
-from shmvec.ipc.semaphore import BusyError, Semaphore
+from shmvec.ipc.semaphore import MOST_UNTAKEN, Semaphore
 from shmvec.ipc.spinner import Spinner
 from shmvec.workers.protocol import BELL, DEPTH, DISMISSED, FINISHED, ISSUED, ISSUED_AT, QUEUE, RELAY
 
@@ -30,16 +30,16 @@ class Waiter:
 
     def orders(self) -> Iterator[None]:
         """Yield once for each order, when it is in the queue, until the worker is dismissed."""
-        words, spinner, take_token = self._words, self._spinner, self._go.acquire
+        words, spinner = self._words, self._spinner
         next_look = math.inf if self._home is None else 0
-        for seq in itertools.count(words[FINISHED] + 1):
-            try:
-                if spinner.until(words, ISSUED, seq):
-                    take_token(0)
-                else:
+        taken = words[FINISHED]  # The last order whose token has been taken, or given up on.
+        for seq in itertools.count(taken + 1):
+            issued = spinner.until(words, ISSUED, seq)
+            if not issued or seq - taken > MOST_UNTAKEN:
+                posted = seq - taken if issued else seq - taken - 1
+                if self._go.take_up_to(posted) < posted or not issued:
                     self._sleep(seq)
-            except BusyError:
-                self._sleep(seq)
+                taken = seq
             if words[ISSUED_AT] > next_look:
                 next_look = words[ISSUED_AT] + _LOOK_NS
                 self._go_home()
