@@ -18,10 +18,10 @@ from pathlib import Path
 import shmvec
 from benchmarks.tables import hardware, markdown, verdict
 from benchmarks.workloads import WORKLOADS
+from shmvec.bench.contenders import VectorContender, shm_vector_env
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import Results, Spread, figure, interleave
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.contenders import VectorContender, shm_vector_env
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import Results, Spread, figure, interleave
 from shmvec.server.folder import VARIABLE
 
 TARGET = 0.95

@@ -18,12 +18,12 @@ from benchmarks import compare_view, result_file
 from benchmarks.cases import Case, all_cases
 from benchmarks.entrants import LIBRARIES, Entrant, entrants
 from benchmarks.install_peers import ROOT, python_of
+from shmvec.bench.ceiling import ceilings
+from shmvec.bench.host import Guest, Host, interleave_survivors
+from shmvec.bench.lineup import LABELS, describe_machine, installed_versions, summary
+from shmvec.bench.sizing import FORK_BYTES, other_load
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.ceiling import ceilings
-from shmvec.cli.host import Guest, Host, interleave_survivors
-from shmvec.cli.lineup import LABELS, describe_machine, installed_versions, summary
 from shmvec.cli.report import progress
-from shmvec.cli.sizing import FORK_BYTES, other_load
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 

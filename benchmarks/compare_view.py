@@ -6,9 +6,9 @@ import math
 from pathlib import Path
 
 from benchmarks.tables import hardware, markdown
+from shmvec.bench.measure import figure
+from shmvec.bench.sizing import load_warnings
 from shmvec.cli.bench_view import OURS, draw_bars
-from shmvec.cli.measure import figure
-from shmvec.cli.sizing import load_warnings
 
 SWEEPS = {
     "cost": "cost of one env step, in seconds",

@@ -15,11 +15,11 @@ import shmvec
 from benchmarks import peers
 from benchmarks.compare import search_path
 from benchmarks.tables import hardware, markdown, verdict
+from shmvec.bench.contenders import VectorContender
+from shmvec.bench.host import Host
+from shmvec.bench.lineup import describe_machine, installed_versions
+from shmvec.bench.measure import ROUNDS, Spread, interleave
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.contenders import VectorContender
-from shmvec.cli.host import Host
-from shmvec.cli.lineup import describe_machine, installed_versions
-from shmvec.cli.measure import ROUNDS, Spread, interleave
 from shmvec.compiled.classic import BUILT_IN
 from shmvec.ipc import linux
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from benchmarks import peers
 from benchmarks.cases import Case
-from shmvec.cli import contenders
+from shmvec.bench import contenders
 
 # Each library's module, its name on PyPI, and the `.venv-NAME` that `install_peers` puts it in.
 LIBRARIES = {

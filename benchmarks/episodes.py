@@ -19,11 +19,11 @@ import numpy as np
 
 import shmvec
 from benchmarks.tables import hardware, markdown, verdict
+from shmvec.bench.ceiling import ceilings
+from shmvec.bench.contenders import sample_actions
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import ROUNDS, Contender, Slice, interleave, repeat
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.ceiling import ceilings
-from shmvec.cli.contenders import sample_actions
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import ROUNDS, Contender, Slice, interleave, repeat
 from shmvec.ipc.linux import usable_cores
 
 Pair = Iterator[tuple[Contender, Contender]]

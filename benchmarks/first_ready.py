@@ -10,10 +10,10 @@ import numpy as np
 import shmvec
 from benchmarks.tables import hardware, markdown, verdict
 from benchmarks.workloads import WORKLOADS
+from shmvec.bench.ceiling import ceilings
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import ROUNDS, interleave, repeat
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.ceiling import ceilings
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import ROUNDS, interleave, repeat
 
 # The workload, the pool's arguments, the baseline and the target.
 CASES = [

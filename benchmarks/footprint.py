@@ -17,10 +17,10 @@ import psutil
 import shmvec
 from benchmarks.tables import hardware, markdown, verdict
 from benchmarks.workloads import WORKLOADS
-from shmvec.cli.contenders import VectorContender, action_batches
-from shmvec.cli.host import Host
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import cpu_seconds, figure, interleave
+from shmvec.bench.contenders import VectorContender, action_batches
+from shmvec.bench.host import Host
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import cpu_seconds, figure, interleave
 
 CARTPOLE = WORKLOADS["cartpole"]
 ABOUT_TEN = 11

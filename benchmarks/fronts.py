@@ -15,9 +15,9 @@ import numpy as np
 
 import shmvec
 from benchmarks.tables import hardware, markdown, verdict
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import ROUNDS, SLICE_SECONDS, interleave, repeat
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import ROUNDS, SLICE_SECONDS, interleave, repeat
 
 
 class Camera:

@@ -21,9 +21,9 @@ import numpy as np
 import shmvec
 from benchmarks.tables import hardware, markdown, verdict
 from benchmarks.workloads import WORKLOADS, Workload
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import ROUNDS, Slice, interleave, repeat
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import ROUNDS, Slice, interleave, repeat
 
 HORIZON = 128
 ACTION_BATCHES = 251  # Longer than any episode here, and no multiple of the horizon.

@@ -1,6 +1,6 @@
 """The other libraries as contenders. Each function is a setup, run in a host that has its library.
 
-Gymnasium's and Stable-Baselines3's are in `shmvec.cli.contenders`, since `shmvec bench` uses them too.
+Gymnasium's and Stable-Baselines3's are in `shmvec.bench.contenders`, since `shmvec bench` uses them too.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from shmvec.cli.contenders import action_batches, calls_ahead, stepping
+from shmvec.bench.contenders import action_batches, calls_ahead, stepping
 
 
 @contextlib.contextmanager

@@ -22,9 +22,9 @@ from typing import NamedTuple
 import gymnasium as gym
 
 from benchmarks.tables import hardware, markdown, verdict
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import figure, interleave, repeat
 from shmvec.cli.arguments import whole_number
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import figure, interleave, repeat
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "ppo.py"
 

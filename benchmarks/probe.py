@@ -17,7 +17,7 @@ import psutil
 
 import shmvec
 from benchmarks.workloads import WORKLOADS, Synthetic
-from shmvec.cli.contenders import VectorContender
+from shmvec.bench.contenders import VectorContender
 
 CARTPOLE = WORKLOADS["cartpole"]
 contenders = {}

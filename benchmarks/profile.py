@@ -12,11 +12,11 @@ from time import perf_counter_ns
 import shmvec
 from benchmarks.tables import hardware, markdown
 from benchmarks.workloads import WORKLOADS
+from shmvec.bench.contenders import VectorContender, action_batches
+from shmvec.bench.host import Host
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import figure, interleave
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.contenders import VectorContender, action_batches
-from shmvec.cli.host import Host
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import figure, interleave
 from shmvec.cli.report import progress
 from shmvec.ipc import spinner
 from shmvec.workers.protocol import BUSY_NS, DONE_AT, ISSUED_AT

@@ -19,9 +19,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.tables import hardware, markdown, verdict
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import Slice, Spread, figure, interleave
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import Slice, Spread, figure, interleave
 
 ROOT = Path(__file__).parent.parent
 STEPPED = "null", "image", "cartpole", "cheetah", "pong"

@@ -15,9 +15,9 @@ import numpy as np
 from benchmarks.tables import hardware, markdown, verdict
 from benchmarks.workloads import WORKLOADS
 from shmvec import RolloutCollector
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import Spread, figure
 from shmvec.cli.arguments import whole_number
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import Spread, figure
 
 MOST_EXTRA = 0.10
 

@@ -15,9 +15,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMoni
 from benchmarks.tables import hardware, markdown, verdict
 from benchmarks.workloads import WORKLOADS
 from shmvec import ShmVecEnv
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import Contender, Results, interleave, repeat
 from shmvec.cli.arguments import whole_number
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import Contender, Results, interleave, repeat
 
 VEC_ENVS = {
     # By its default start method each worker would load a torch of its own, at about 200 MB.

@@ -17,9 +17,9 @@ import numpy as np
 import shmvec
 from benchmarks.tables import hardware, markdown
 from benchmarks.workloads import WORKLOADS
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import Spread, figure
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.lineup import describe_machine
-from shmvec.cli.measure import Spread, figure
 from shmvec.cli.report import progress
 from shmvec.ipc import linux
 

@@ -12,10 +12,10 @@ from dataclasses import asdict
 
 from benchmarks.tables import hardware, markdown, verdict
 from benchmarks.workloads import WORKLOADS
+from shmvec.bench.lineup import Outcome, describe_machine, installed_versions, run_lineup
+from shmvec.bench.measure import ROUNDS, SLICE_SECONDS, Spread, figure
 from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.bench_view import latency
-from shmvec.cli.lineup import Outcome, describe_machine, installed_versions, run_lineup
-from shmvec.cli.measure import ROUNDS, SLICE_SECONDS, Spread, figure
 from shmvec.cli.report import progress
 
 # Each ratio: whose speed, over whose.

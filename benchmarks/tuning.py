@@ -16,14 +16,14 @@ from functools import partial
 
 from benchmarks.install_peers import ROOT
 from benchmarks.tables import hardware, markdown, verdict
+from shmvec.bench.lineup import describe_machine
+from shmvec.bench.measure import Spread, figure
+from shmvec.bench.search import MOST_IN_A_RACE, Grid, Setting, halvings, scaled
+from shmvec.bench.sizing import probe
+from shmvec.bench.trials import Trials
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.lineup import describe_machine
 from shmvec.cli.loading import load_factory
-from shmvec.cli.measure import Spread, figure
 from shmvec.cli.report import progress
-from shmvec.cli.search import MOST_IN_A_RACE, Grid, Setting, halvings, scaled
-from shmvec.cli.sizing import probe
-from shmvec.cli.trials import Trials
 from shmvec.ipc import linux
 
 ENVS = {

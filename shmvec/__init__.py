@@ -12,32 +12,27 @@ from shmvec._version import __version__ as __version__
 from shmvec.errors import require_linux
 
 if TYPE_CHECKING:
-    from shmvec.collect.datasets.reader import DatasetReader as DatasetReader
-    from shmvec.collect.datasets.writer import DatasetWriter as DatasetWriter
-    from shmvec.collect.episode import Episode as Episode
-    from shmvec.collect.evaluator import ParameterEvaluator as ParameterEvaluator
-    from shmvec.collect.exploration import OUNoise as OUNoise
-    from shmvec.collect.fragment import Fragment as Fragment
-    from shmvec.collect.normalizer import Normalizer as Normalizer
-    from shmvec.collect.rollout import RolloutCollector as RolloutCollector
-    from shmvec.collect.rollout_data import PolicyContext as PolicyContext
-    from shmvec.collect.rollout_data import Rollout as Rollout
-    from shmvec.collect.sampler import EpisodeSampler as EpisodeSampler
-    from shmvec.collect.workers.metrics import EpisodeRecord as EpisodeRecord
-    from shmvec.collect.workers.remote import RemoteWorker as RemoteWorker
-    from shmvec.collect.workers.settings import EnvContext as EnvContext
-    from shmvec.collect.workers.worker import Worker as Worker
-    from shmvec.collect.workers.worker_set import WorkerSet as WorkerSet
     from shmvec.compiled.env import CompiledEnv as CompiledEnv
     from shmvec.compiled.gae import gae as gae
     from shmvec.compiled.trig import sincos as sincos
+    from shmvec.datasets.fragment import Fragment as Fragment
+    from shmvec.datasets.reader import DatasetReader as DatasetReader
+    from shmvec.datasets.writer import DatasetWriter as DatasetWriter
     from shmvec.envs.index import env_index as env_index
+    from shmvec.episodes.episode import Episode as Episode
+    from shmvec.episodes.evaluator import ParameterEvaluator as ParameterEvaluator
+    from shmvec.episodes.exploration import OUNoise as OUNoise
+    from shmvec.episodes.sampler import EpisodeSampler as EpisodeSampler
     from shmvec.errors import DatasetError as DatasetError
     from shmvec.errors import EnvTimeoutError as EnvTimeoutError
     from shmvec.errors import ShmvecError as ShmvecError
     from shmvec.errors import UsageError as UsageError
     from shmvec.errors import WorkerDiedError as WorkerDiedError
     from shmvec.policy.torch_policies import torch_policy as torch_policy
+    from shmvec.rollouts.collector import RolloutCollector as RolloutCollector
+    from shmvec.rollouts.data import PolicyContext as PolicyContext
+    from shmvec.rollouts.data import Rollout as Rollout
+    from shmvec.rollouts.normalizer import Normalizer as Normalizer
     from shmvec.server.connect import connect as connect
     from shmvec.stepping.pool import Pool as Pool
     from shmvec.stepping.results import Batch as Batch
@@ -49,6 +44,11 @@ if TYPE_CHECKING:
     from shmvec.vector.sb3 import ShmVecEnv as ShmVecEnv
     from shmvec.vector.sb3_agents import AgentVecEnv as AgentVecEnv
     from shmvec.vector.vector_env import ShmVectorEnv as ShmVectorEnv
+    from shmvec.workerset.metrics import EpisodeRecord as EpisodeRecord
+    from shmvec.workerset.remote import RemoteWorker as RemoteWorker
+    from shmvec.workerset.settings import EnvContext as EnvContext
+    from shmvec.workerset.worker import Worker as Worker
+    from shmvec.workerset.worker_set import WorkerSet as WorkerSet
 
 _HOMES = {
     "AgentVecEnv": "vector.sb3_agents",
@@ -56,32 +56,32 @@ _HOMES = {
     "Batch": "stepping.results",
     "CompiledEnv": "compiled.env",
     "DatasetError": "errors",
-    "DatasetReader": "collect.datasets.reader",
-    "DatasetWriter": "collect.datasets.writer",
+    "DatasetReader": "datasets.reader",
+    "DatasetWriter": "datasets.writer",
     "Driver": "vector.driver",
-    "EnvContext": "collect.workers.settings",
+    "EnvContext": "workerset.settings",
     "EnvTimeoutError": "errors",
-    "Episode": "collect.episode",
-    "EpisodeRecord": "collect.workers.metrics",
-    "EpisodeSampler": "collect.sampler",
-    "Fragment": "collect.fragment",
+    "Episode": "episodes.episode",
+    "EpisodeRecord": "workerset.metrics",
+    "EpisodeSampler": "episodes.sampler",
+    "Fragment": "datasets.fragment",
     "MultiAgentVecEnv": "vector.multi_agent",
-    "Normalizer": "collect.normalizer",
-    "OUNoise": "collect.exploration",
-    "ParameterEvaluator": "collect.evaluator",
+    "Normalizer": "rollouts.normalizer",
+    "OUNoise": "episodes.exploration",
+    "ParameterEvaluator": "episodes.evaluator",
     "PlainVecEnv": "vector.plain",
-    "PolicyContext": "collect.rollout_data",
+    "PolicyContext": "rollouts.data",
     "Pool": "stepping.pool",
-    "RemoteWorker": "collect.workers.remote",
-    "Rollout": "collect.rollout_data",
-    "RolloutCollector": "collect.rollout",
+    "RemoteWorker": "workerset.remote",
+    "Rollout": "rollouts.data",
+    "RolloutCollector": "rollouts.collector",
     "ShmVecEnv": "vector.sb3",
     "ShmVectorEnv": "vector.vector_env",
     "ShmvecError": "errors",
     "UsageError": "errors",
-    "Worker": "collect.workers.worker",
+    "Worker": "workerset.worker",
     "WorkerDiedError": "errors",
-    "WorkerSet": "collect.workers.worker_set",
+    "WorkerSet": "workerset.worker_set",
     "connect": "server.connect",
     "env_index": "envs.index",
     "gae": "compiled.gae",

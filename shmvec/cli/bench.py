@@ -6,13 +6,13 @@ import argparse
 import importlib.util
 from pathlib import Path
 
+from shmvec.bench.lineup import LABELS, SB3, describe_machine, installed_versions, run_lineup, summary
+from shmvec.bench.sizing import other_load, probe
 from shmvec.cli import bench_view
 from shmvec.cli.arguments import duration, output_file, whole_number
 from shmvec.cli.bench_plan import make_plan
-from shmvec.cli.lineup import LABELS, SB3, describe_machine, installed_versions, run_lineup, summary
 from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
 from shmvec.cli.report import Report, progress
-from shmvec.cli.sizing import other_load, probe
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from shmvec.bench.lineup import SB3
+from shmvec.bench.measure import PAUSE_SECONDS, ROUNDS, SLICE_SECONDS
+from shmvec.bench.sizing import EnvCost
 from shmvec.cli.arguments import BadUsage
-from shmvec.cli.lineup import SB3
-from shmvec.cli.measure import PAUSE_SECONDS, ROUNDS, SLICE_SECONDS
-from shmvec.cli.sizing import EnvCost
 from shmvec.errors import ShmvecError
 
 _START_SECONDS = 5.0  # What building all contenders' envs may take by default.

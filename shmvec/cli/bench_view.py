@@ -10,9 +10,9 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from shmvec.cli.lineup import LABELS
-from shmvec.cli.measure import figure
-from shmvec.cli.sizing import load_warnings
+from shmvec.bench.lineup import LABELS
+from shmvec.bench.measure import figure
+from shmvec.bench.sizing import load_warnings
 
 OURS, THEIRS, CEILING = "#d1495b", "#4a7c9b", "#c4c4c4"
 

@@ -14,12 +14,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from shmvec.bench.check_subject import Recording, Subject
+from shmvec.bench.check_values import ERROR, WARNING, Finding
+from shmvec.bench.host import Guest, Host, HostError
+from shmvec.bench.measure import figure
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.check_subject import Recording, Subject
-from shmvec.cli.check_values import ERROR, WARNING, Finding
-from shmvec.cli.host import Guest, Host, HostError
 from shmvec.cli.loading import ENV_HELP, load_factory, resolve
-from shmvec.cli.measure import figure
 from shmvec.cli.report import Report, progress
 from shmvec.pickling.codec import ParentCodec, WorkerCodec
 

@@ -8,13 +8,13 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+from shmvec.bench.lineup import describe_machine, installed_versions
+from shmvec.bench.search import MOST_IN_A_RACE, Grid, Setting, halvings, search
+from shmvec.bench.sizing import EnvCost, other_load, probe
+from shmvec.bench.trials import Trials
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.lineup import describe_machine, installed_versions
 from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
 from shmvec.cli.report import Report, progress
-from shmvec.cli.search import MOST_IN_A_RACE, Grid, Setting, halvings, search
-from shmvec.cli.sizing import EnvCost, other_load, probe
-from shmvec.cli.trials import Trials
 from shmvec.cli.tune_view import code, describe
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux

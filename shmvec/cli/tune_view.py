@@ -9,10 +9,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from shmvec.bench.measure import figure
+from shmvec.bench.search import CLOSE, Setting
+from shmvec.bench.sizing import load_warnings
 from shmvec.cli.loading import factory_source
-from shmvec.cli.measure import figure
-from shmvec.cli.search import CLOSE, Setting
-from shmvec.cli.sizing import load_warnings
 
 _ROWS = 10
 

@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks import footprint, profile, scale, targets, tuning
 from benchmarks.workloads import WORKLOADS, Synthetic
-from shmvec.cli.lineup import Outcome
-from shmvec.cli.measure import Results, Slice, Spread
+from shmvec.bench.lineup import Outcome
+from shmvec.bench.measure import Results, Slice, Spread
 
 
 @pytest.mark.parametrize(

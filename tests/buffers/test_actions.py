@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shmvec import Pool
-from tests.collect.episode_envs import dice, vectors
+from tests.episodes.episode_envs import dice, vectors
 
 
 @pytest.mark.parametrize("batch", [torch.eye(2, requires_grad=True), torch.eye(2).bfloat16()])

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from shmvec.cli import host
+from shmvec.bench import host
 
 
 @pytest.fixture

@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
+from shmvec.bench.lineup import LABELS, SB3
+from shmvec.bench.measure import PAUSE_SECONDS
+from shmvec.bench.sizing import EnvCost
 from shmvec.cli import bench, bench_view
 from shmvec.cli.arguments import BadUsage
 from shmvec.cli.bench_plan import make_plan
-from shmvec.cli.lineup import LABELS, SB3
 from shmvec.cli.loading import load_factory
 from shmvec.cli.main import main
-from shmvec.cli.measure import PAUSE_SECONDS
 from shmvec.cli.report import Report
-from shmvec.cli.sizing import EnvCost
 from shmvec.errors import ShmvecError
 
 ENVS = "tests.cli.bench_envs"

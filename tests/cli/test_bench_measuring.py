@@ -6,10 +6,10 @@ from functools import partial
 import psutil
 import pytest
 
-from shmvec.cli import contenders, measure, sizing
-from shmvec.cli.ceiling import ceilings
-from shmvec.cli.host import Host, HostError, interleave_survivors
-from shmvec.cli.measure import Results, Slice, Spread, figure, interleave, repeat
+from shmvec.bench import contenders, measure, sizing
+from shmvec.bench.ceiling import ceilings
+from shmvec.bench.host import Host, HostError, interleave_survivors
+from shmvec.bench.measure import Results, Slice, Spread, figure, interleave, repeat
 from tests.cli.bench_envs import Metrics, Sleeper
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from shmvec.cli.check_values import Inspector
+from shmvec.bench.check_values import Inspector
 from shmvec.cli.main import main
 
 ENVS = "tests.cli.check_envs"

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
+from shmvec.bench.search import Grid, Setting, halvings, search
+from shmvec.bench.sizing import EnvCost
+from shmvec.bench.trials import Trials
 from shmvec.cli import tune
 from shmvec.cli.main import main
 from shmvec.cli.report import Report
-from shmvec.cli.search import Grid, Setting, halvings, search
-from shmvec.cli.sizing import EnvCost
-from shmvec.cli.trials import Trials
 from tests.cli.bench_envs import Sleeper
 
 ENVS = "tests.cli.bench_envs"

@@ -20,8 +20,8 @@ from shmvec import WorkerSet
 from shmvec.cluster.actors import Actors
 from shmvec.cluster.connection import loopback_only
 from shmvec.workers.options import Options
-from tests.collect.workers.parts import Noisy
 from tests.support import ROOT, eventually, is_running
+from tests.workerset.parts import Noisy
 
 seen = {}
 greeting = None

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.isolation import seen_on_ray
-from tests.collect.workers.parts import assert_same_fragments
+from tests.workerset.parts import assert_same_fragments
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from tests.support import run_script
 PRELUDE = """
 import collections, dataclasses, functools, types, warnings
 import jax, jax.numpy as jnp, numpy as np, shmvec
-from tests.collect.episode_envs import dice
-from tests.collect.workers.parts import counter
+from tests.episodes.episode_envs import dice
+from tests.workerset.parts import counter
 
 warnings.simplefilter("error")
 Pair = collections.namedtuple("Pair", "w b")

@@ -7,10 +7,10 @@ import pickle
 import numpy as np
 import torch
 
-from shmvec.collect.workers.streams import reseed_built, reseed_copy
 from shmvec.policy.pickling import pack_with_policies
 from shmvec.policy.scalar_state import read_scalars, write_scalars
 from shmvec.policy.weights import find_weights
+from shmvec.workerset.streams import reseed_built, reseed_copy
 
 
 @dataclasses.dataclass(slots=True, frozen=True)

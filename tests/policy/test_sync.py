@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from shmvec import EpisodeSampler, WorkerSet
-from tests.collect.episode_envs import assert_same_episodes, dice
-from tests.collect.workers.parts import alone, counter
+from tests.episodes.episode_envs import assert_same_episodes, dice
 from tests.support import ROOT, run_script
+from tests.workerset.parts import alone, counter
 
 SOURCE = """
 import numpy as np
@@ -86,7 +86,7 @@ def test_a_policy_may_make_a_dataclass_with_a_default_factory():
 def test_torch_on_pythonpath_is_a_library(tmp_path):
     source = """
         import torch, shmvec
-        from tests.collect.episode_envs import dice
+        from tests.episodes.episode_envs import dice
 
         policy = shmvec.torch_policy(torch.nn.Linear(4, 2), "logits")
         with shmvec.EpisodeSampler(dice(length=3), policy, num_workers=0) as sampler:
@@ -108,7 +108,7 @@ def test_globals_of_an_installed_project_are_carried_even_through_getattr(tmp_pa
     (tmp_path / "site" / "project.py").write_text("GAIN = BIAS = 0\ndef policy(obs):\n    return GAIN\n")
     source = """
         import project, shmvec
-        from tests.collect.episode_envs import dice
+        from tests.episodes.episode_envs import dice
 
         policy = lambda obs: project.policy(obs) + getattr(project, "BIAS")
         with shmvec.EpisodeSampler(dice(length=1), policy, num_workers=1) as sampler:
@@ -237,7 +237,7 @@ def test_a_snapshot_warns_of_what_it_leaves_behind():
 def test_an_evaluation_that_imports_torch_runs_once(tmp_path):
     source = """
         import random, numpy as np, shmvec
-        from tests.collect.episode_envs import dice, vectors
+        from tests.episodes.episode_envs import dice, vectors
 
         def on_step(env, action):
             import torch
@@ -259,7 +259,7 @@ def test_importing_a_new_policys_library_is_no_hung_step(tmp_path):
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.5)\ndef policy(obs):\n    return 2\n")
     source = """
         import shmvec
-        from tests.collect.episode_envs import dice
+        from tests.episodes.episode_envs import dice
 
         with shmvec.EpisodeSampler(dice(length=1), lambda obs: 1, num_workers=1, step_timeout=0.7) as sampler:
             from slow import policy

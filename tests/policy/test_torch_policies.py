@@ -8,7 +8,7 @@ from torch import nn
 
 from shmvec import EpisodeSampler, ParameterEvaluator, torch_policy
 from shmvec.policy.weights import get_weights, set_weights
-from tests.collect.episode_envs import Dice, assert_same_episodes, dice, vectors
+from tests.episodes.episode_envs import Dice, assert_same_episodes, dice, vectors
 from tests.support import assert_same, run_script
 
 OBS = np.zeros(4)
@@ -90,7 +90,7 @@ def test_modules_that_refuse_pickling():
 def test_torch_that_is_first_imported_inside_the_policy_is_seeded(tmp_path):
     source = """
         import sys, shmvec
-        from tests.collect.episode_envs import Dice, assert_same_episodes
+        from tests.episodes.episode_envs import Dice, assert_same_episodes
 
         def policy(obs):
             import torch

@@ -1,0 +1,1 @@
+"""Measuring and checking envs, for the commands and the benchmarks."""

@@ -1,0 +1,121 @@
+"""The measurement behind `shmvec bench`: shmvec beside the usual alternatives, on one env."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shmvec.bench import contenders
+from shmvec.bench.ceiling import ceilings
+from shmvec.bench.contenders import EnvFn
+from shmvec.bench.host import Host, interleave_survivors
+from shmvec.bench.measure import ROUNDS, SLICE_SECONDS, Contender, Results
+from shmvec.ipc import linux
+
+LABELS = {
+    "shmvec": "shmvec ShmVectorEnv",
+    "sync": "Gymnasium SyncVectorEnv",
+    "async": "Gymnasium AsyncVectorEnv",
+    "shmvec_sb3": "shmvec ShmVecEnv",
+    "sb3_dummy": "SB3 DummyVecEnv",
+    "sb3_subproc": "SB3 SubprocVecEnv",
+    "lockstep_ceiling": "lockstep ceiling",
+    "free_ceiling": "free ceiling",
+}
+SB3 = ("shmvec_sb3", "sb3_dummy", "sb3_subproc")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Results
+    failures: dict[str, str]  #: Why a contender dropped out.
+    time_split: dict[str, float]
+
+
+def run_lineup(
+    fns: Sequence[EnvFn],
+    names: Collection[str],
+    *,
+    num_workers: int | None = None,
+    rounds: int = ROUNDS,
+    seconds: float = SLICE_SECONDS,
+    timeout: float = 120,
+    quiet: bool = True,
+    trace: Path | None = None,
+    on_slice: Callable[[], object] = lambda: None,
+) -> Outcome:
+    """Measure shmvec and those of `LABELS` that are in `names`, each with its default arguments.
+
+    The `trace` is of a turn of its own, after the others, so that it changes no figure.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def host(quiet: bool = True) -> Host:
+            return stack.enter_context(Host(timeout=timeout, quiet=quiet))
+
+        entries: dict[str, Contender] = {}
+        if set(SB3) & set(names):  # First, since it starts slowest; and all in one host, to load torch once.
+            sb3 = host()
+            for name, kind, workers in (
+                ("sb3_subproc", "SubprocVecEnv", None),
+                ("sb3_dummy", "DummyVecEnv", None),
+                ("shmvec_sb3", "ShmVecEnv", num_workers),
+            ):
+                if name in names:
+                    entries[name] = sb3.open(contenders.sb3_vec_env, fns, kind, workers)
+        ours = entries["shmvec"] = host(quiet).open(contenders.shm_vector_env, fns, num_workers=num_workers)
+        for name, setup in ("sync", contenders.sync_vector_env), ("async", contenders.async_vector_env):
+            if name in names:
+                entries[name] = host().open(setup, fns)
+        if "lockstep_ceiling" in names or "free_ceiling" in names:
+            entries |= stack.enter_context(ceilings(fns, timeout=timeout))
+
+        chosen = {name: entries[name] for name in LABELS if name == "shmvec" or name in names}
+        results, failures = interleave_survivors(
+            chosen, ["shmvec"], rounds=rounds, seconds=seconds, on_slice=on_slice
+        )
+        if trace is not None:
+            ours.call("trace", trace, 4 * seconds)
+        return Outcome(results, failures, ours.call("time_split", 2 * seconds))
+
+
+def summary(results: Results, name: str, reference: str = "shmvec") -> dict[str, Any]:
+    """One contender's figures, as they stand in JSON."""
+    return {
+        "steps_per_second": asdict(results.rate(name)),
+        "shmvec_ratio": asdict(results.ratio(reference, name)),
+        "p50_seconds": results.latency(name, 0.5),
+        "p99_seconds": results.latency(name, 0.99),
+        "cores_used": results.cores(name),
+    }
+
+
+def describe_machine() -> dict[str, Any]:
+    """The hardware and system, with nothing that identifies the machine or its user."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if os.path.exists("/proc/cpuinfo") else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cores": linux.usable_cores(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }
+
+
+def installed_versions(packages: Iterable[str], path: list[str] | None = None) -> dict[str, str]:
+    """The version of each of the packages that is installed, here or on `path`."""
+    return {
+        package: found.version
+        for package in packages
+        for found in list(metadata.distributions(name=package, path=path or sys.path))[:1]
+    }

@@ -1,1 +1,0 @@
-"""Rollouts, episodes, parameter evaluation and datasets."""

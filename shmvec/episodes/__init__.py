@@ -1,0 +1,1 @@
+"""Whole episodes, played inside the workers, and parameter evaluation."""

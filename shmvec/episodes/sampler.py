@@ -1,0 +1,149 @@
+"""Whole episodes, played by a fixed policy inside the workers."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from shmvec.buffers.tree import Tree
+from shmvec.envs.rewards import clipped, reward_bound
+from shmvec.episodes.episode import Episode
+from shmvec.episodes.exploration import OUNoise, check_epsilon, check_noise, noisy_actions, random_actions
+from shmvec.episodes.play import Trees, play, seeded_reset, stack_actions, stack_obs, with_env
+from shmvec.episodes.tasks import heartbeat, map_tasks
+from shmvec.episodes.trials import MOST_TRIALS, TrialRunner, counts_on_return
+from shmvec.policy.randomness import Streams
+from shmvec.policy.shared_policy import SharedPolicy
+from shmvec.policy.torch_policies import as_policy
+from shmvec.workers.gate import exclusive
+from shmvec.workers.options import PoolOptions, check_integer
+from shmvec.workers.session import Session
+
+
+class EpisodeSampler(TrialRunner):
+    """Plays whole episodes with a policy that runs in the workers, which last between calls.
+
+    Each episode starts from a copy of the policy as it is at the call, so training it in place needs no sync,
+    and what it changes during an episode is dropped. Episode k, counted across calls, depends only on the
+    policy, the seed and k. A call that fails counts no episodes.
+
+    Args:
+        env_fn: Builds one env. It is called once in each worker.
+        policy: A function, callable object or torch module, from one observation to one action. All that it
+            refers to must be picklable. Assign to the attribute to replace it.
+        seed: An integer from 0. None draws one, which the attribute then holds.
+        max_steps: Truncates an episode after this many steps; None for no limit.
+        clip_rewards: True clips each reward to [-1, 1], and a number c to [-c, c].
+        noise: An `OUNoise` to add to the actions, whose space must be a Box of floats.
+        **options: `num_workers`, `step_timeout` and the other keywords of
+            `shmvec.workers.options.PoolOptions`.
+
+    Attributes:
+        observation_space, action_space: Those of one env.
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[[], Any],
+        policy: Callable[[Any], Any],
+        *,
+        seed: int | None = 0,
+        max_steps: int | None = None,
+        clip_rewards: bool | float = False,
+        noise: OUNoise | None = None,
+        **options: Unpack[PoolOptions],
+    ) -> None:
+        if policy is None:
+            raise TypeError("policy must be a function from one observation to an action, not None")
+        if not isinstance(noise, OUNoise | None):
+            raise TypeError(f"noise must be None or a shmvec.OUNoise(mu, theta, sigma), not {noise!r}")
+        self._reward_bound = reward_bound(clip_rewards)
+        super().__init__(env_fn, policy, seed, max_steps, None, options)
+        self.policy, self._noise = policy, noise
+        if noise is not None:
+            try:
+                check_noise(noise, self.action_space)
+            except ValueError:
+                self.close()
+                raise
+
+    @counts_on_return
+    @exclusive
+    def sample(self, n: int, epsilon: float | None = None) -> list[Episode]:
+        """Play the next episodes, and return them in order.
+
+        Args:
+            n: How many, from 0 to 10,000,000.
+            epsilon: From 0 to 1, for discrete actions only. Each episode draws a rate uniformly from `epsilon
+                / 3` to `3 * epsilon`, at which a random action replaces the policy's. None is 0.
+        """
+        n = check_integer("n", n, 0, MOST_TRIALS)
+        rate = check_epsilon(epsilon, self._trees.actions)
+        snapshot = self._share(self.policy)
+        plan = _Plan(snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate)
+        with self._own_streams:
+            episodes = map_tasks(
+                self._stepper.group, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
+            )
+        self._done += n
+        return episodes
+
+    @counts_on_return
+    def play_n_episodes(
+        self, n: int, exploration_epsilon: float | None = None
+    ) -> tuple[list[list[Any]], list[list[Any]], list[list[float]]]:
+        """As `sample`, but with the episodes as lists.
+
+        Args:
+            n: How many episodes.
+            exploration_epsilon: The `epsilon` of `sample`.
+
+        Returns:
+            `states, actions, rewards`. Each has a list of T entries for each episode. `states` holds the
+                observation before each action, so the last observation is left out.
+        """
+        episodes = self.sample(n, exploration_epsilon)
+        return (
+            [_steps(self._trees.obs, episode.obs, len(episode)) for episode in episodes],
+            [_steps(self._trees.actions, episode.actions, len(episode)) for episode in episodes],
+            [episode.rewards.tolist() for episode in episodes],
+        )
+
+
+def _steps(tree: Tree, batch: Any, count: int) -> list[Any]:
+    return list(itertools.islice(tree.unstack([leaf.pick(batch) for leaf in tree.leaves]), count))
+
+
+class _Plan(NamedTuple):
+    snapshot: SharedPolicy
+    trees: Trees
+    max_steps: int | None
+    reward_bound: float | None
+    noise: OUNoise | None
+    epsilon: float
+
+
+def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> Episode:
+    streams, trees = Streams(seed, first + index), plan.trees
+
+    def episode(env: Any) -> Episode:
+        explore, rate = None, 0.0
+        if plan.epsilon:
+            explore, rate = random_actions(env.action_space, plan.epsilon, streams.seed_of("exploration"))
+        elif plan.noise is not None:
+            explore = noisy_actions(env.action_space, plan.noise, streams.seed_of("exploration"))
+        with plan.snapshot.copy(session, streams) as policy:
+            obs, beat = seeded_reset(env, streams), heartbeat(session)
+            played = play(env, as_policy(policy), obs, trees, beat, max_steps=plan.max_steps, explore=explore)
+        return Episode(
+            stack_obs(trees.obs, played.obs),
+            stack_actions(trees.actions, played.actions),
+            clipped(np.array(played.rewards), plan.reward_bound),
+            played.terminated,
+            played.truncated,
+            rate,
+            streams.env_seed,
+        )
+
+    return with_env(session, 0, f"episode {streams.number}", episode)

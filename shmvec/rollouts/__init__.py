@@ -1,0 +1,1 @@
+"""Fixed-length rollouts for on-policy learners."""

@@ -1,0 +1,56 @@
+"""Asks a policy for a batch of actions, and prepares them for the envs."""
+
+import copy
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from shmvec.buffers.columns import object_array, take_rows
+from shmvec.buffers.tree import Array, Leaf, Tree
+from shmvec.errors import MismatchError
+from shmvec.policy.answers import split_answer
+from shmvec.policy.tensors import copy_to_numpy, forward, is_torch_module
+from shmvec.policy.torch_policies import TorchPolicy
+
+
+def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> tuple[Any, dict[str, Array]]:
+    """The actions [count, ...] and the extras for `obs`, as copies that the policy cannot change later."""
+    if is_torch_module(policy):
+        answer = forward(policy, obs, keep_integers=True)
+    elif isinstance(policy, TorchPolicy):  # It takes one observation at a time.
+        answer = [policy(take_rows(obs, row)) for row in range(count)]
+    else:
+        answer = policy(obs)
+    actions, extras = split_answer(answer, tree)
+    try:
+        extras = {name: copy_to_numpy(value) for name, value in extras.items()}
+        for name, column in extras.items():
+            if column.shape[:1] != (count,):
+                raise MismatchError(f"the extra {name!r} has shape {column.shape}, not a row for each")
+        return tree.nest([_column(leaf, leaf.pick(actions), count) for leaf in tree.leaves]), extras
+    except MismatchError as error:
+        raise MismatchError(f"policy {policy_id!r}, given a batch of {count} observations: {error}") from None
+
+
+def _column(leaf: Leaf, value: Any, count: int) -> Array:
+    column = object_array(copy.deepcopy(value)) if leaf.dtype is None else copy_to_numpy(value)
+    if column.shape != (count, *leaf.shape):
+        raise MismatchError(f"{leaf.name} has shape {column.shape}, but must have {(count, *leaf.shape)}")
+    return column if leaf.dtype is None else leaf.cast(column)
+
+
+def fit_actions(space: Space[Any], actions: Any, rescale: bool, clip: bool) -> Any:
+    """Within each Box, map [-1, 1] onto the bounds of floats that have two, then clip to the bounds."""
+    if isinstance(space, spaces.Dict):
+        return {key: fit_actions(part, actions[key], rescale, clip) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(fit_actions(*pair, rescale, clip) for pair in zip(space.spaces, actions, strict=True))
+    if not isinstance(space, spaces.Box):
+        return actions
+    if rescale and actions.dtype.kind == "f":
+        bounded = space.bounded_below & space.bounded_above
+        low, high = np.where(bounded, space.low, -1) / 2, np.where(bounded, space.high, 1) / 2
+        actions = (low + high + actions * (high - low)).astype(actions.dtype)
+    return np.clip(actions, space.low, space.high) if clip else actions

@@ -1,0 +1,76 @@
+"""One agent across the envs of a worker: its current observations, and the steps that it has taken."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmvec.buffers.columns import blank, join, put_rows, take_rows
+from shmvec.buffers.tree import Array, Tree
+from shmvec.datasets.fragment import Fragment
+from shmvec.errors import MismatchError
+
+
+class AgentBuffer:
+    """Steps are kept a batch at a time, and sorted out by env only once, at the end of a sample."""
+
+    def __init__(self, agent_id: Hashable, policy_id: Hashable, obs_tree: Tree, count: int) -> None:
+        self.agent_id, self.policy_id = agent_id, policy_id
+        self.obs = blank(obs_tree, count)  #: [count, ...], filtered; stale where it is not alive.
+        self.alive = np.zeros(count, bool)
+        self.t = np.zeros(count, np.int64)
+        self.returns = np.zeros(count)  #: Of the episodes in progress, before clipping.
+        self._batches: list[dict[str, Any]] = []
+        self._infos: list[dict[Any, Any]] = []
+        self._finals: list[list[Any]] = [[] for _ in range(count)]
+
+    def observe(self, rows: Array, obs: Any) -> None:
+        """Store `obs` as what the agent acts on next in these envs."""
+        self.alive[rows] = True
+        put_rows(self.obs, rows, obs)
+
+    def record(self, rows: Array, infos: list[dict[Any, Any]], **columns: Any) -> None:
+        """Note a step in these envs. `columns` are fields of Fragment."""
+        if self._batches and columns["extras"].keys() != (usual := self._batches[0]["extras"].keys()):
+            raise MismatchError(
+                f"policy {self.policy_id!r} returned the extras {list(columns['extras'])} after "
+                f"{list(usual)}; return the same at each step"
+            )
+        self._batches.append(columns | {"rows": rows, "t": self.t[rows]})
+        self._infos += infos
+        self.t[rows] += 1
+        self.alive[rows] = False
+
+    def end(self, rows: Array, obs: Any) -> None:
+        """The step just recorded was the agent's last in these envs, and led to `obs`."""
+        for position, row in enumerate(rows.tolist()):
+            self._finals[row].append(take_rows(obs, [position]))
+        self.t[rows] = 0
+
+    def take_fragments(self, worker_index: int, version: int) -> Iterator[Fragment]:
+        """A fragment for each env in which the agent has acted since the last call."""
+        if not self._batches:
+            return
+        steps, infos, finals = join(self._batches), self._infos, self._finals
+        self._batches, self._infos, self._finals = [], [], [[] for _ in finals]
+        envs = steps.pop("rows")
+        order = envs.argsort(kind="stable")
+        for row, own in enumerate(np.split(order, np.bincount(envs).cumsum()[:-1])):
+            if not len(own):
+                continue
+            columns = take_rows(steps, own)
+            last = columns["terminated"] | columns["truncated"]
+            if not last[-1]:
+                last[-1] = True
+                finals[row].append(take_rows(self.obs, [row]))
+            yield Fragment(
+                **columns,
+                last_rows=last.nonzero()[0],
+                last_obs=join(finals[row]),
+                infos=[infos[step] for step in own.tolist()],
+                versions=np.full(len(own), version),
+                policy_id=self.policy_id,
+                agent_id=self.agent_id,
+                worker_index=worker_index,
+                vector_index=row,
+            )

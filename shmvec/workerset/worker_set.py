@@ -1,0 +1,412 @@
+"""One local worker and any number of remote ones."""
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, Literal, Self, Unpack
+
+from shmvec.datasets.fragment import Fragment
+from shmvec.envs.rewards import reward_bound
+from shmvec.policy.randomness import check_seed
+from shmvec.policy.updates import ScalarTracker
+from shmvec.workers.gate import exclusive
+from shmvec.workers.options import Options, WorkerSetOptions, check_integer
+from shmvec.workerset.inputs import SAMPLER, Inputs
+from shmvec.workerset.metrics import EpisodeRecord, Metrics
+from shmvec.workerset.outputs import Outputs
+from shmvec.workerset.remote import RemoteWorker
+from shmvec.workerset.remote_workers import RemoteWorkers, Resources, init_as
+from shmvec.workerset.settings import EnvContext, Place, Settings, Spaces, check_choice
+from shmvec.workerset.worker import Worker
+
+_NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps", "restart"
+_OF_LOCAL_POOL = "worker_threads", "step_timeout", "start_timeout", "close_timeout"
+
+
+class WorkerSet:
+    """One local worker and any number of remote ones, each with its own envs and copies of the policies.
+
+    Train the local worker's policies, call `sync_weights`, and get experience from `sample`. The local worker
+    has index 0 and comes first in every list. Use a set from one thread at a time.
+
+    An exception from an env, a policy or a function is raised in the caller, and the worker lives on. A
+    worker that dies or hangs is replaced while `max_restarts` allows, and the call runs again; after that the
+    call raises `WorkerDiedError` or `EnvTimeoutError`.
+
+    Args:
+        env_creator: `env_creator(context)` builds one env, or a PettingZoo parallel env, from an
+            `EnvContext`. It may be None with `num_workers=0` and an `input` that needs no envs.
+        policies: One policy, whose id is "default", or a dict of them by id. A policy takes observations [n,
+            ...], and returns actions [n, ...] or `(actions, {name: array})`. A class, or a function with two
+            required arguments, is called in each worker with `(observation_space, action_space)` to build
+            one.
+        num_workers: How many remote workers. With 0 the local worker samples.
+        backend: "local" for processes on this machine, or "ray" for Ray actors.
+        seed: An integer from 0. None draws one, which the attribute then holds.
+        env_config: A dict, of which each `EnvContext` is a copy.
+        validate_env: `validate_env(env)` runs once, on the first env of the first worker that samples, and
+            raises to refuse it.
+        envs_per_worker: They step together, with one call of each policy for all.
+        env_processes: Gives each worker this many processes to step its envs. With 0 it steps them itself.
+        local_env: Build the local worker's envs at the start although there are remote workers. Otherwise it
+            builds them only if it has to sample.
+        fragment_length: Steps of each env in a sample.
+        batch_mode: "truncate_episodes" stops after `fragment_length` steps. With "complete_episodes" each env
+            goes on to the end of the episode that it is in by then.
+        max_steps: Truncates an episode after this many steps; None for no limit.
+        clip_rewards: True clips each reward to [-1, 1], and a number c to [-c, c].
+        clip_actions: Clip to the bounds of each Box, after rescaling. Fragments hold the policy's own
+            actions.
+        rescale_actions: Map [-1, 1] onto the bounds of each float Box. Elements that lack a bound are
+            unchanged.
+        observation_filter: "mean_std" standardises each Box of an observation and clips it to ±10, with
+            statistics for each policy that are merged across workers.
+        callbacks: A dict of functions, an object with such methods, or a class that each worker instantiates.
+            `on_episode_start`, `on_episode_step` and `on_episode_end` take `(worker, episode)`, with an
+            `EpisodeRecord`. `postprocess_fragment(worker, fragment)` may return a replacement, and
+            `on_sample_end(worker, fragments)` runs last. All run in the worker that samples.
+        video_folder: Record each worker's first env in `video_folder/worker-INDEX`, on that worker's node. It
+            needs moviepy, and an env with `render_mode="rgb_array"`.
+        video_every: Record one episode in this many, from the first on.
+        policy_mapping_fn: `policy_mapping_fn(agent_id)` gives the id of that agent's policy. By default a
+            sole policy plays every agent; of several, each plays the agent with its id.
+        policies_to_train: The ids for `trainable_policies` and `foreach_trainable_policy`; None for all.
+        input: Where `sample` gets fragments: "sampler" for the envs; a dataset's path, or a list of paths; a
+            function or an iterator that gives fragments; or a dict from any of these to weights, from which
+            each call draws one.
+        shuffle_input: Read a dataset's episodes in an order that comes from `seed`, not in that of writing.
+        output: A folder in which `sample` writes finished episodes as a Minari dataset; with several
+            policies, one for each, in `output/POLICY_ID-v0`. What came from `input` is not written.
+        output_infos: Whether infos are written too.
+        worker_resources: What each Ray actor reserves, by default `{"CPU": 1}`: a dict, or a function from
+            the worker's index to one. The local backend reserves nothing.
+        **options: Those of `shmvec.workers.options.PoolOptions`, for the remote workers, except
+            `start_method`, `pin_workers`, `caller_steps` and `restart`. `step_timeout` covers one step of all
+            a worker's envs with the policy's call, or one function of yours. On Ray, `max_restarts` has no
+            limit by default.
+    """
+
+    def __init__(
+        self,
+        env_creator: Callable[[EnvContext], Any] | None,
+        policies: Any,
+        *,
+        num_workers: int,
+        backend: Literal["local", "ray"] = "local",
+        seed: int | None = 0,
+        env_config: Mapping[str, Any] | None = None,
+        validate_env: Callable[[Any], Any] | None = None,
+        envs_per_worker: int = 1,
+        env_processes: int = 0,
+        local_env: bool = False,
+        fragment_length: int = 200,
+        batch_mode: Literal["truncate_episodes", "complete_episodes"] = "truncate_episodes",
+        max_steps: int | None = None,
+        clip_rewards: bool | float = False,
+        clip_actions: bool = False,
+        rescale_actions: bool = False,
+        observation_filter: Literal["mean_std"] | None = None,
+        callbacks: Any = None,
+        video_folder: str | os.PathLike[str] | None = None,
+        video_every: int = 100,
+        policy_mapping_fn: Callable[[Any], Hashable] | None = None,
+        policies_to_train: Iterable[Hashable] | None = None,
+        input: Any = SAMPLER,
+        shuffle_input: bool = True,
+        output: str | os.PathLike[str] | None = None,
+        output_infos: bool = True,
+        worker_resources: Resources = None,
+        **options: Unpack[WorkerSetOptions],
+    ) -> None:
+        check_integer("num_workers", num_workers, 0)
+        check_choice("backend", backend, "local", "ray")
+        if refused := [name for name in _NOT_FOR_SETS if name in options]:
+            raise TypeError(f"a WorkerSet does not take the option {refused[0]!r}")
+        policies = dict(policies) if isinstance(policies, Mapping) else {"default": policies}
+        to_train = policies if policies_to_train is None else policies_to_train
+        self.seed = check_seed(seed)
+        self._settings = settings = Settings(
+            env_creator=env_creator,
+            policies=policies,
+            seed=self.seed,
+            env_config=dict(env_config or {}),
+            validate_env=validate_env,
+            envs_per_worker=envs_per_worker,
+            env_processes=env_processes,
+            fragment_length=fragment_length,
+            batch_mode=batch_mode,
+            max_steps=max_steps,
+            reward_bound=reward_bound(clip_rewards),
+            clip_actions=clip_actions,
+            rescale_actions=rescale_actions,
+            observation_filter=observation_filter,
+            callbacks=callbacks,
+            video_folder=None if video_folder is None else os.path.abspath(video_folder),
+            video_every=video_every,
+            policy_mapping_fn=policy_mapping_fn,
+            policies_to_train=to_train if isinstance(to_train, str) else list(to_train),  # type: ignore[arg-type]
+        )
+        parsed = Options.parse(options)
+        self._inputs, self._outputs, self._metrics = (
+            Inputs(input, settings, shuffle_input),
+            Outputs(),
+            Metrics(),
+        )
+        if env_creator is None and (num_workers or local_env or self._inputs.live):
+            raise ValueError("env_creator may be None only with num_workers=0 and an input that is not live")
+        self._remote = RemoteWorkers(backend, settings, parsed, self._metrics, worker_resources)
+        self._remote.unlimited_restarts = backend == "ray" and "max_restarts" not in options
+        self._version = 0
+        self._gate = threading.RLock(), SimpleNamespace(refusal=None)
+        cleanup = contextlib.ExitStack()
+        cleanup.callback(self._remote.stop)
+        cleanup.callback(self._outputs.close)
+        self._finalizer = weakref.finalize(self, _close, cleanup, os.getpid())
+        try:
+            if num_workers:
+                self._remote.add(num_workers, validate=True)
+            spaces = (
+                self._inputs.spaces() if env_creator is None else None if local_env else self._remote.spaces
+            )
+            pool = {key: getattr(parsed, key) for key in _OF_LOCAL_POOL}
+            if parsed.worker_init is not None:
+                pool["worker_init"] = functools.partial(init_as, parsed.worker_init, 0)
+            self._local = Worker(
+                settings, Place(0, num_workers, 0, not num_workers, pool), self._metrics, spaces
+            )
+            cleanup.callback(self._local.stop)
+            self._remote.spaces = self._remote.spaces or self._local._spaces
+            self._scalars = {key: ScalarTracker(policy) for key, policy in self._local.policies.items()}
+            self._open_experience(output, output_infos)
+            self._send_weights(list(policies))
+        except BaseException:
+            self._finalizer()
+            raise
+        atexit.register(self._finalizer)  # Last, so it runs before Ray and the steppers shut down.
+
+    def _open_experience(self, output: str | os.PathLike[str] | None, infos: bool) -> None:
+        local = self._local
+        seen: Spaces = {
+            key: (space, local.action_spaces[key]) for key, space in local.observation_spaces.items()
+        }
+        self._inputs.check(seen)
+        if output is not None:
+            self._outputs.open(output, seen, len(local.policies) > 1, infos)
+
+    def local_worker(self) -> Worker:
+        """The worker in this process, whose policies are the ones to train."""
+        return self._local
+
+    def remote_workers(self) -> list[RemoteWorker]:
+        """A new list of the remote workers that are in the set now."""
+        return list(self._remote.members)
+
+    def trainable_policies(self) -> list[Hashable]:
+        """A new list of the ids in `policies_to_train`."""
+        return list(self._settings.policies_to_train)
+
+    @exclusive
+    def sample(self, *, first_ready: bool = False) -> list[Fragment]:
+        """The next fragments of every remote worker, or of the local one if there is none, or of `input`.
+
+        If the call raises or is interrupted, what the remote workers have sampled comes with the next call.
+
+        Args:
+            first_ready: Return as soon as a worker is done. The others go on, and a later call returns their
+                fragments.
+
+        Returns:
+            A list ordered by worker, env and agent. The fragments are the caller's to keep and to change.
+        """
+        pending = self._outputs.pending
+        if not pending:  # Otherwise the last call was interrupted, or could not write.
+            if (source := self._inputs.draw()) is not None:
+                return source(max(len(self._remote.members), 1) * self._settings.envs_per_worker)
+            if self._remote.members:
+                self._remote.sample(first_ready, pending)
+            else:
+                pending += self._local.sample()
+        return self._outputs.deliver()
+
+    @exclusive
+    def sync_weights(self, policies: Iterable[Hashable] | None = None) -> int:
+        """Send the local policies' weights, and their plain values that have changed, to the remote workers.
+
+        A worker that is in the middle of a sample takes them afterwards, and is not waited for. A changed
+        value that cannot be sent gives a `RuntimeWarning`. For a policy with its own `get_weights` and
+        `set_weights`, only those count.
+
+        Args:
+            policies: A list of policy ids; None for all.
+
+        Returns:
+            The new version: 1, 2, 3 and so on. The initial weights are version 0.
+        """
+        ids = self._settings.check_ids(policies, "policies")
+        self._version += 1
+        self._send_weights(ids)
+        return self._version
+
+    def _send_weights(self, ids: list[Hashable]) -> None:
+        self._local.weights_versions.update(dict.fromkeys(ids, self._version))
+        if self._remote.started:
+            scalars = {key: self._scalars[key].read(self._local.policies[key]) for key in ids}
+            self._remote.sync(self._local.get_weights(ids), scalars, self._version)
+
+    @exclusive
+    def add_workers(self, count: int) -> list[RemoteWorker]:
+        """Start more remote workers, with new indices and seeds and the weights of the last sync, and return
+        them.
+
+        In a set that has never had a remote worker, this also syncs.
+
+        Args:
+            count: How many; 0 or more.
+        """
+        added = self._remote.add(check_integer("count", count, 0), validate=False)
+        if not self._remote.has_weights:  # Syncs store no weights while there are no remote workers.
+            self.sync_weights()
+        return added
+
+    @exclusive
+    def reset(self, workers: Iterable[RemoteWorker]) -> None:
+        """Choose which remote workers are in the set. No env is reset.
+
+        Args:
+            workers: Remote workers of this set. Those left out live until their `stop` or the set's, and can
+                be put back. A sample that they have not yet delivered is dropped.
+        """
+        self._remote.reset(workers)
+
+    @exclusive
+    def foreach_worker(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Run a function in every worker at the same time, and list the results, the local worker's first.
+
+        Args:
+            function: Called as `function(worker, *args)`, with the `Worker` in its own process.
+            *args: Its further arguments. For remote workers these, the function and its result must be
+                picklable.
+        """
+        calls = self._remote.start_apply(function, *args)
+        return [self._local.apply(function, *args), *self._remote.finish(calls)]
+
+    def foreach_worker_with_index(self, function: Callable[[Worker, int], Any]) -> list[Any]:
+        """As `foreach_worker`, with each worker's index.
+
+        Args:
+            function: Called as `function(worker, worker.worker_index)`.
+        """
+        return self.foreach_worker(_with_index, function)
+
+    def foreach_policy(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        """One flat list with a function's result for each policy of each worker.
+
+        Args:
+            function: Called as `function(policy, policy_id)`, in the worker's process.
+        """
+        return [each for own in self.foreach_worker(Worker.foreach_policy, function) for each in own]
+
+    def foreach_trainable_policy(self, function: Callable[[Any, Any], Any]) -> list[Any]:
+        """As `foreach_policy`, for the policies in `policies_to_train`.
+
+        Args:
+            function: Called as `function(policy, policy_id)`, in the worker's process.
+        """
+        return [
+            each for own in self.foreach_worker(Worker.foreach_trainable_policy, function) for each in own
+        ]
+
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[list[Any]]:
+        """For each worker, a list with a copy of a function's result for each env.
+
+        The local worker's list is empty if it has built no envs.
+
+        Args:
+            function: Called as `function(env)`, with what `env_creator` returned, in the env's process.
+        """
+        return self.foreach_worker(Worker.foreach_env, function)
+
+    def foreach_env_with_context(self, function: Callable[[Any, EnvContext], Any]) -> list[list[Any]]:
+        """As `foreach_env`, with each env's `EnvContext` too.
+
+        Args:
+            function: Called as `function(env, context)`.
+        """
+        return self.foreach_worker(Worker.foreach_env_with_context, function)
+
+    def finished_episodes(self) -> list[EpisodeRecord]:
+        """Remove and return the records of the episodes that have ended since the last call; the latest
+        10,000.
+        """
+        episodes = self._metrics.episodes
+        return [episodes.popleft() for _ in range(len(episodes))]
+
+    def get_filters(self) -> dict[Hashable, dict[str, dict[str, Any]]]:
+        """A copy of the merged statistics: `{policy_id: {leaf: {"count", "mean", "squares"}}}`."""
+        return self._metrics.filters.export()
+
+    @exclusive
+    def set_filters(self, state: Mapping[Hashable, Mapping[str, Mapping[str, Any]]]) -> None:
+        """Replace the observation filter's statistics, as when loading a checkpoint.
+
+        Args:
+            state: What `get_filters` returned. It is refused, and nothing changes, if it is for other spaces
+                or policies, or if the set has no filter.
+        """
+        self._settings.check_ids(state, "state")
+        if state and self._settings.observation_filter is None:
+            raise ValueError('this set has no filter to restore; make it with observation_filter="mean_std"')
+        self._metrics.filters.restore(state, {key: pair[0] for key, pair in self._local._spaces.items()})
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The process id of each remote worker, on its own machine."""
+        return [pid for worker in self._remote.members if (pid := worker.pid) is not None]
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since construction, which stay readable after `stop`.
+
+        Returns:
+            A new dict with "steps", "restarts", "weights_version", "episodes_written" and "workers". That is
+                a list with a dict for each remote worker there has been, of its "index", "pid", "steps",
+                "restarts" and "weights_sent".
+        """
+        workers = [worker._stats() for worker in self._remote.everyone]
+        return {
+            "steps": self._local._steps + sum(worker["steps"] for worker in workers),
+            "restarts": sum(worker["restarts"] for worker in workers),
+            "weights_version": self._version,
+            "episodes_written": self._outputs.episodes_written,
+            "workers": workers,
+        }
+
+    def stop(self) -> None:
+        """Finish the datasets, close the envs and end the workers. One that does not stop in time is killed.
+
+        It can be repeated, and fragments stay valid. `close` is another name for it.
+        """
+        self._gate[1].refusal = "the WorkerSet is stopped"
+        atexit.unregister(self._finalizer)
+        self._finalizer()
+
+    close = stop
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+
+def _with_index(worker: Worker, function: Callable[[Worker, int], Any]) -> Any:
+    return function(worker, worker.worker_index)
+
+
+def _close(cleanup: contextlib.ExitStack[Any], pid: int) -> None:
+    if os.getpid() == pid:  # A forked child owns none of it.
+        cleanup.close()
