@@ -11,10 +11,14 @@ import signal
 import sys
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 #: Where the process finds the descriptor that it is passed.
 PASSED_FD = 3
+
+# For each child that has not been reaped, the function that does so once its handle has gone.
+_reapers: dict[weakref.ref["OwnChild"], Callable[[], None]] = {}
+os.register_at_fork(after_in_child=_reapers.clear)
 
 
 class OwnChild:
@@ -24,8 +28,7 @@ class OwnChild:
 
     def __init__(self) -> None:
         self._unreaped: list[int] = []
-        self._finalizer = weakref.finalize(self, reap, self._unreaped, os.getpid())
-        self._finalizer.atexit = False  # Its pool closes it then.
+        self._if_abandoned(functools.partial(reap, self._unreaped))
 
     @property
     def exitcode(self) -> int | None:
@@ -40,8 +43,11 @@ class OwnChild:
         return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
 
     def close(self) -> None:
-        reap(self._unreaped, os.getpid())
-        self._finalizer.detach()
+        reap(self._unreaped)
+        _reapers.pop(weakref.ref(self), None)
+
+    def _if_abandoned(self, reaper: Callable[[], None]) -> None:
+        _reapers[weakref.ref(self, reap_abandoned)] = reaper
 
 
 class Interpreter(OwnChild):
@@ -56,13 +62,26 @@ class Interpreter(OwnChild):
         self.pid = self._unreaped[0]
 
 
-def reap(unreaped: list[int], parent: int) -> None:
+def reap_abandoned(_: object = None) -> None:
+    """Reap the children whose start an interrupt cut short.
+
+    This runs when such a handle is collected, where a second interrupt can end it unseen. So the owner of
+    the processes calls it again whenever it ends some.
+    """
+    for reference, reaper in _reapers.copy().items():
+        if reference() is None:
+            with contextlib.suppress(TimeoutError):  # The next call tries again.
+                reaper()
+                _reapers.pop(reference, None)
+
+
+def reap(unreaped: list[int]) -> None:
     """One that still runs has been abandoned halfway through its start, and is killed."""
-    if unreaped and parent == os.getpid():
+    for pid in unreaped:
         with contextlib.suppress(ChildProcessError):
-            if os.waitpid(pid := unreaped[0], os.WNOHANG)[0] == 0:
+            if os.waitpid(pid, os.WNOHANG)[0] == 0:
                 os.kill(pid, signal.SIGKILL)
                 deadline = time.monotonic() + 1
                 while os.waitpid(pid, os.WNOHANG)[0] == 0 and time.monotonic() < deadline:
                     time.sleep(0.002)
-        unreaped.clear()
+    unreaped.clear()

@@ -5,6 +5,7 @@ worker is a child of that parent, as one that it had started itself would be, an
 """
 
 import contextlib
+import functools
 import gc
 import mmap
 import multiprocessing.util
@@ -68,8 +69,7 @@ class _Fork(OwnChild):
     def __init__(self, template: Channel, request: bytes, end: Any) -> None:
         super().__init__()
         answer, far = Channel.pair()
-        unanswered = weakref.finalize(self, _reap_unanswered, answer, os.getpid())
-        unanswered.atexit = False
+        self._if_abandoned(functools.partial(_reap_unanswered, answer))
 
         def fork() -> None:
             with contextlib.closing(far):
@@ -79,15 +79,16 @@ class _Fork(OwnChild):
         with _adopting:
             linux.adopting_orphans(fork)
         self.pid = self._unreaped[0]
-        unanswered.detach()
+        self._if_abandoned(functools.partial(reap, self._unreaped))
         answer.close()
 
 
-def _reap_unanswered(answer: Channel, parent: int) -> None:
-    """An interrupt came before the fork's id was stored."""
-    with contextlib.closing(answer), contextlib.suppress(NoFork, OSError):
-        if parent == os.getpid():
-            reap([_wait_for(answer, 1).tag], parent)
+def _reap_unanswered(answer: Channel) -> None:
+    """An interrupt came before the fork's id was stored. The id stays in the channel until it is reaped."""
+    with contextlib.suppress(NoFork):
+        if answer.fileno() >= 0:
+            reap([_wait_for(answer, 1).tag])
+    answer.close()
 
 
 def _wait_for(channel: Channel, timeout: float) -> Message:

@@ -13,6 +13,7 @@ from shmvec.envs.block import EnvSpec
 from shmvec.ipc import linux
 from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import explain_shortage
+from shmvec.ipc.interpreter import reap_abandoned
 from shmvec.ipc.process import Child
 from shmvec.ipc.segment import sweep_names
 from shmvec.ipc.stopwatch import Stopwatch
@@ -268,6 +269,7 @@ class Supervisor:
                 worker.child.kill_tree()
             for worker in processes:
                 problems += worker.destroy()
+            reap_abandoned()
         return problems
 
 

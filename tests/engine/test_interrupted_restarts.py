@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import shmvec
+from shmvec.ipc import interpreter, template
 from shmvec.workers import handles
 from tests.conftest import descriptors
 from tests.interrupts import Interrupter
@@ -51,6 +52,36 @@ def test_an_interrupt_anywhere_in_a_restart_leaks_nothing(start_method, has_temp
             assert holdings() == before, places
     assert len(interrupter.visited) > 10
     assert [name for name in names if Path("/dev/shm", f"sem.{name[1:]}").exists()] == []
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_second_interrupt_while_an_abandoned_worker_is_reaped_leaks_nothing(monkeypatch):
+    reap, armed, interrupted = interpreter.reap, [], []
+
+    def interrupted_reap(pids):
+        if pids and armed:
+            interrupted.append(armed.pop())
+            signal.raise_signal(signal.SIGINT)
+        reap(pids)
+
+    def reset():
+        try:
+            pool.reset()
+        except KeyboardInterrupt:
+            armed.append(True)
+            raise
+
+    for module in interpreter, template:
+        monkeypatch.setattr(module, "reap", interrupted_reap)
+    interrupter = Interrupter("ipc/template")
+    with shmvec.Pool(counters(1), start_method="fork", max_restarts=10**6) as pool:
+        before = holdings()
+        os.kill(pool.worker_pids[0], signal.SIGKILL)
+        while interrupter.run(reset):
+            gc.collect()
+            armed.clear()
+        assert holdings() == before
+    assert interrupted
 
 
 def test_an_interrupt_anywhere_in_a_large_message_leaks_nothing():
