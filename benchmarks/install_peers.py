@@ -34,7 +34,7 @@ def create(name: str) -> list[str]:
     if not python_of(name).exists():
         venv.create(python_of(name).parent.parent, with_pip=True, symlinks=True)
     pip_install(name, *same("torch"))  # Alone and first, or a peer would choose its own build.
-    return same("gymnasium", "mujoco", "ale-py", "imageio", "cloudpickle", "psutil")
+    return same("gymnasium", "mujoco", "ale-py", "imageio", "cloudpickle", "psutil", "posix_ipc")
 
 
 def install_peers() -> None:

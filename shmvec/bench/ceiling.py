@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from shmvec.bench.contenders import EnvFn, sample_actions
-from shmvec.bench.host import Guest, Host
+from shmvec.bench.host import Guest, Host, HostGroup
 from shmvec.bench.measure import Contender, Slice
 from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor
@@ -32,11 +32,10 @@ def ceilings(fns: Sequence[EnvFn], *, timeout: float | None = 120) -> Iterator[d
     count = min(linux.usable_cores(), len(fns))
     cores = linux.allowed_cores()
     counters = Segment.create(8 * _STRIDE * count, "the ceiling's barrier")
-    with contextlib.ExitStack() as stack:
-        stack.callback(counters.descriptor.close)
+    with contextlib.closing(counters.descriptor), HostGroup(timeout=timeout) as group:
         loops = []
         for rank in range(count):
-            host = stack.enter_context(Host(timeout=timeout))
+            host = Host(group)
             if count == len(cores):  # With cores to spare, the scheduler knows best which ones to use.
                 host.ask(linux.pin_to, cores[rank])
             loops.append(host.open(_bare_loop, fns[rank::count], rank, descriptors=[counters.descriptor]))

@@ -1,146 +1,156 @@
-"""Processes that hold contenders.
+"""Worker processes that hold contenders in place of envs.
 
-Each library is timed inside a clean process of its own, so that none pays for another's imports or forks,
-and one that crashes or hangs costs only its own row.
+Each library is timed inside a process of its own, so that none pays for another's imports or forks, and one
+that crashes or hangs costs only its own row. A contender builds and steps its envs itself: no block stands
+around them, so nothing is accelerated, adapted or counted unless the contender is shmvec.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
-import pickle
 import signal
 import sys
-import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
-import cloudpickle
-
 from shmvec.bench.measure import Contender, Results, Slice, interleave
-from shmvec.errors import ShmvecError
-from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
+from shmvec.errors import ShmvecError, WorkerDiedError
 from shmvec.ipc.descriptors import Descriptor
-from shmvec.ipc.process import Child
+from shmvec.ipc.started import HASH_SEED
+from shmvec.workers.faults import WorkerTraceback
+from shmvec.workers.group import WorkerGroup
+from shmvec.workers.options import Options, check_seconds
+from shmvec.workers.supervisor import Supervisor
+from shmvec.workers.ticket import Ticket
 
 # Makes something and cleans up after it. It is pickled, and run in the host.
 Setup = Callable[..., AbstractContextManager[Any]]
-
-# What shmvec gives its own workers by default.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_CLOSE_SECONDS = 10.0
 
 
 class HostError(ShmvecError):
     """Something in a host raised, crashed or hung."""
 
 
-class Host:
-    """One such process. It is killed, with all it started, if an answer takes over `timeout` seconds.
+class HostGroup(WorkerGroup):
+    """Hosts that are forked from one clean interpreter, so that all but the first start in milliseconds."""
 
-    `path` replaces its `sys.path`, to reach another virtual environment of the same Python.
-    """
+    supervisor: Supervisor
 
-    def __init__(
-        self, *, timeout: float | None = 120, quiet: bool = True, path: Sequence[str] | None = None
-    ) -> None:
-        self._child = Child(_serve, _ONE_THREAD)
-        self.pid = self._child.pid
-        self.timeout = timeout
-        self._tickets = itertools.count()
-        self._unanswered = 0
-        self._answers: dict[int, Any] = {}
-        self._lost: str | None = None
-        self.ask(_prepare, quiet, path)
+    def __init__(self, *, timeout: float | None = 120, path: Sequence[str] | None = None) -> None:
+        """`path` is the hosts' `sys.path`, to reach another virtual environment of the same Python."""
+        # A pool fixes the order of sets of strings, and `shmvec check` must see an env that depends on it.
+        options = Options(worker_environ={HASH_SEED: os.environ.get(HASH_SEED, "random")})
+        supervisor = Supervisor(None, options, libraries=[__name__])
+        super().__init__(supervisor, lambda *_: (_prepare, (True,), ()), independent=True)
+        self._path = path
+        self.set_timeout(timeout)
 
-    def open(self, setup: Setup, *args: Any, descriptors: Sequence[Descriptor] = (), **kwargs: Any) -> Guest:
-        """Begin `setup(*args, *descriptors, **kwargs)` there. It does not wait, so hosts start together."""
-        return Guest(self, self.ask(_open, setup, args, kwargs, descriptors=descriptors))
+    def set_timeout(self, seconds: float | None) -> None:
+        """A host is killed, with all that it started, if a call takes longer."""
+        self.supervisor.step_timeout = check_seconds("timeout", seconds)
 
-    def ask(self, function: Callable[..., Any], *args: Any, descriptors: Sequence[Descriptor] = ()) -> int:
-        """Begin `function(*args, *descriptors)` there. Returns the ticket for `answer`."""
-        ticket = next(self._tickets)
-        if self._lost is None:
-            self._unanswered += 1
-            with contextlib.suppress(ChannelClosed):  # `answer` says why.
-                self._child.channel.send(Message(ticket, cloudpickle.dumps((function, args)), descriptors))
-        return ticket
-
-    def answer(self, ticket: int) -> Any:
-        while ticket not in self._answers:
-            self._receive()
-        answer = self._answers.pop(ticket)
-        if isinstance(answer, HostError):
-            raise answer
-        return answer
-
-    @property
-    def alive(self) -> bool:
-        return self._lost is None
-
-    def close(self) -> None:
-        """Let its guests clean up, unless it is busy, as after Ctrl-C; then leave nothing of it."""
-        try:
-            if not self._unanswered:
-                self.timeout = _CLOSE_SECONDS
-                with contextlib.suppress(HostError):
-                    self.answer(self.ask(_close_all))
-        finally:
-            self._abandon("its process was closed")
+    def add_worker(self) -> int:
+        with _search_path(self._path):
+            self.supervisor.add(1)
+        self.connect()
+        return len(self.links) - 1
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        """Guests get to clean up unless a host is busy, as after Ctrl-C."""
+        self.close(0 if any(link.is_busy() for link in self.links) else None)
 
-    def _receive(self) -> None:
-        if self._lost is not None:
-            raise HostError(self._lost)
-        if not wait_readable([self._child.channel], self.timeout):
-            return self._abandon(f"no answer within {self.timeout:.0f} s")
+
+@contextlib.contextmanager
+def _search_path(path: Sequence[str] | None) -> Iterator[None]:
+    """A worker starts with the path that its parent has at that moment."""
+    own = sys.path
+    sys.path = own if path is None else list(path)
+    try:
+        yield
+    finally:
+        sys.path = own
+
+
+class Host(contextlib.ExitStack):
+    """One process of `group`, or of a group of its own that is made with `options`."""
+
+    def __init__(self, group: HostGroup | None = None, *, quiet: bool = True, **options: Any) -> None:
+        super().__init__()
+        self.group = group or self.enter_context(HostGroup(**options))
         try:
-            ticket, payload, _ = self._child.channel.receive()
-        except ChannelClosed:
-            self._child.join(1)
-            code = self._child.exitcode or 0
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            return self._abandon(f"its process died ({cause})")
-        self._unanswered -= 1
-        self._answers[ticket] = pickle.loads(payload)
+            self._worker = self.group.add_worker()
+            self.answer(self._submit(_prepare, quiet))
+        except BaseException:
+            self.close()
+            raise
+        if group is not None:
+            self.callback(group.remove, [self._worker])
+        self.pid = self.group.supervisor.pids()[self._worker]
 
-    def _abandon(self, why: str) -> None:
-        if self._lost is None:
-            self._lost = why
-            self._child.destroy()
+    def open(self, setup: Setup, *args: Any, descriptors: Sequence[Descriptor] = (), **kwargs: Any) -> Guest:
+        """Begin `setup(*args, *descriptors, **kwargs)` there. It does not wait, so hosts load together."""
+        bound = functools.partial(setup, *args, **kwargs)
+        return Guest(self, self._submit(_open, bound, descriptors=descriptors))
+
+    def ask(self, function: Callable[..., Any], *args: Any) -> Ticket:
+        """Begin `function(*args)` there. Returns the ticket for `answer`."""
+        return self._submit(_run, function, args)
+
+    def answer(self, ticket: Ticket) -> Any:
+        self.group.wait(ticket)
+        try:
+            return self.group.result(ticket, self._worker)
+        except Exception as error:
+            raise self._explain(error) from None
+
+    @property
+    def alive(self) -> bool:
+        return not self.group.links[self._worker].hung_up if self.group.links else False
+
+    def _submit(self, function: Callable[..., Any], *args: Any, descriptors: Sequence[Any] = ()) -> Ticket:
+        request = self.group.request(self._worker, function, *args, descriptors=descriptors)
+        return self.group.submit({self._worker: request})
+
+    def _explain(self, error: Exception) -> HostError:
+        """The error in a command's words, which name no worker."""
+        supervisor = self.group.supervisor
+        if not isinstance(error.__cause__, WorkerTraceback):
+            if not isinstance(error, WorkerDiedError):
+                return HostError(f"no answer within {supervisor.step_timeout:.0f} s")
+            code = error.exitcode or 0
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            return HostError(f"its process died ({cause})")
+        name = supervisor.name(self._worker)
+        if isinstance(error, ShmvecError):
+            notes = [note for note in error.__notes__ if note != f"Raised by {name}."]
+            return HostError("\n".join([str(error).removeprefix(f"{name}: "), *notes]))
+        explained = HostError(f"{type(error).__name__}: {str(error).removeprefix(f'{name}: ')}")
+        explained.add_note(str(error.__cause__).removeprefix(f"{name}\n"))
+        return explained
 
 
 class Guest:
     """What a setup made in a host. Calling it calls that, so a hosted contender is a contender."""
 
-    def __init__(self, host: Host, opening: int) -> None:
+    def __init__(self, host: Host, opening: Ticket) -> None:
         self.host = host
         self._opening = opening
-        self._outcome: int | HostError | None = None  # Its key in the host, or why it has none.
 
-    def wait(self) -> int | HostError:
+    def wait(self) -> None:
         """Wait until the setup is done. If it failed, each later call raises."""
-        if self._outcome is None:
-            try:
-                self._outcome = self.host.answer(self._opening)
-            except HostError as error:
-                self._outcome = error
-        return self._outcome
+        self.host.group.wait(self._opening)
 
-    def ask(self, method: str, *args: Any) -> int:
+    def ask(self, method: str, *args: Any) -> Ticket:
         """Begin a method. Returns the ticket for `host.answer`."""
-        key = self.wait()
-        if isinstance(key, HostError):
-            raise key
-        return self.host.ask(_call, key, method, args)
+        return self.host._submit(_call, self.host.answer(self._opening), method, args)
 
     def call(self, method: str, *args: Any) -> Any:
         return self.host.answer(self.ask(method, *args))
@@ -149,11 +159,8 @@ class Guest:
         return self.call("__call__", *args)
 
     def close(self) -> None:
-        key = self.wait()
-        if not isinstance(key, HostError):
-            self._outcome = HostError("it is closed")
-            with contextlib.suppress(HostError):
-                self.host.answer(self.host.ask(_close, key))
+        with contextlib.suppress(HostError):
+            self.host.answer(self.host._submit(_close, self.host.answer(self._opening)))
 
 
 def interleave_survivors(
@@ -179,51 +186,44 @@ def interleave_survivors(
     return Results({name: turns for name, turns in results.slices.items() if name not in failures}), failures
 
 
-# The rest runs in the host.
+# The rest runs in the host. Its `Resident` holds each guest, with what cleans up after it, under a key.
 
-_guests: dict[int, tuple[Any, contextlib.ExitStack]] = {}
 _keys = itertools.count()
 
 
-def _serve(channel: Channel, _: object) -> None:
-    while True:
-        ticket, payload, descriptors = channel.receive()
-        try:
-            function, args = pickle.loads(payload)
-            answer = function(*args, *descriptors)
-        except ShmvecError as error:
-            answer = HostError("\n".join([str(error), *getattr(error, "__notes__", ())]))
-        except Exception as error:
-            answer = HostError(f"{type(error).__name__}: {error}")
-            answer.add_note(traceback.format_exc().rstrip())
-        channel.send(Message(ticket, pickle.dumps(answer)))
-
-
-def _prepare(quiet: bool, path: Sequence[str] | None) -> None:
+def _prepare(session: Any, quiet: bool) -> None:
+    resident = session.block
+    resident.target, resident.on_close = {}, lambda progress: _close_all(resident.target, progress)
     # Or a peer's forked workers would each copy all of torch's objects by collecting them.
     os.register_at_fork(after_in_child=gc.freeze)
-    if path is not None:
-        sys.path[:] = path
     if quiet:
         with open(os.devnull, "w") as null:
             os.dup2(null.fileno(), 1)
             os.dup2(null.fileno(), 2)
 
 
-def _open(setup: Setup, args: tuple[Any, ...], kwargs: dict[str, Any], *descriptors: Descriptor) -> int:
+def _run(session: Any, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    return function(*args)
+
+
+def _open(session: Any, setup: Setup) -> int:
     key, cleanup = next(_keys), contextlib.ExitStack()
-    _guests[key] = cleanup.enter_context(setup(*args, *descriptors, **kwargs)), cleanup
+    session.block.target[key] = cleanup.enter_context(setup(*session.descriptors)), cleanup
     return key
 
 
-def _call(key: int, method: str, args: tuple[Any, ...]) -> Any:
-    return getattr(_guests[key][0], method)(*args)
+def _call(session: Any, key: int, method: str, args: Sequence[Any]) -> Any:
+    guest, _ = session.block.target[key]
+    return getattr(guest, method)(*args)
 
 
-def _close(key: int) -> None:
-    _guests.pop(key)[1].close()
+def _close(session: Any, key: int) -> None:
+    _, cleanup = session.block.target.pop(key)
+    cleanup.close()
 
 
-def _close_all() -> None:
-    for key in reversed(list(_guests)):
-        _close(key)
+def _close_all(guests: Mapping[int, tuple[Any, contextlib.ExitStack]], progress: Callable[[], None]) -> None:
+    for _, cleanup in reversed(list(guests.values())):
+        progress()
+        with contextlib.suppress(Exception):  # What has failed already has been reported.
+            cleanup.close()

@@ -17,7 +17,7 @@ import psutil
 from shmvec.bench import contenders
 from shmvec.bench.ceiling import ceilings
 from shmvec.bench.contenders import EnvFn
-from shmvec.bench.host import Host, interleave_survivors
+from shmvec.bench.host import Host, HostGroup, interleave_survivors
 from shmvec.bench.measure import ROUNDS, SLICE_SECONDS, Contender, Results
 from shmvec.ipc import linux
 
@@ -57,14 +57,10 @@ def run_lineup(
 
     The `trace` is of a turn of its own, after the others, so that it changes no figure.
     """
-    with contextlib.ExitStack() as stack:
-
-        def host(quiet: bool = True) -> Host:
-            return stack.enter_context(Host(timeout=timeout, quiet=quiet))
-
+    with HostGroup(timeout=timeout) as group, contextlib.ExitStack() as stack:
         entries: dict[str, Contender] = {}
         if set(SB3) & set(names):  # First, since it starts slowest; and all in one host, to load torch once.
-            sb3 = host()
+            sb3 = Host(group)
             for name, kind, workers in (
                 ("sb3_subproc", "SubprocVecEnv", None),
                 ("sb3_dummy", "DummyVecEnv", None),
@@ -72,10 +68,11 @@ def run_lineup(
             ):
                 if name in names:
                     entries[name] = sb3.open(contenders.sb3_vec_env, fns, kind, workers)
-        ours = entries["shmvec"] = host(quiet).open(contenders.shm_vector_env, fns, num_workers=num_workers)
+        ours = Host(group, quiet=quiet).open(contenders.shm_vector_env, fns, num_workers=num_workers)
+        entries["shmvec"] = ours
         for name, setup in ("sync", contenders.sync_vector_env), ("async", contenders.async_vector_env):
             if name in names:
-                entries[name] = host().open(setup, fns)
+                entries[name] = Host(group).open(setup, fns)
         if "lockstep_ceiling" in names or "free_ceiling" in names:
             entries |= stack.enter_context(ceilings(fns, timeout=timeout))
 

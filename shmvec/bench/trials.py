@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import shmvec
 from shmvec.bench.contenders import EnvFn, action_batches, calls_ahead, stepping
-from shmvec.bench.host import Guest, Host, interleave_survivors
+from shmvec.bench.host import Guest, Host, HostGroup, interleave_survivors
 from shmvec.bench.measure import PAUSE_SECONDS, Contender
 from shmvec.bench.search import MOST_IN_A_RACE, Setting
 from shmvec.bench.sizing import EnvCost
 
-_HOST_SECONDS, _FORK_SECONDS = 0.5, 0.03  # CPU time to start and end each.
+_HOST_SECONDS, _FORK_SECONDS = 0.25, 0.03  # CPU time to start and end each.
 
 
 class Trials:
@@ -38,16 +38,21 @@ class Trials:
         self._fn, self._cost, self._cores, self._memory, self._deadline = fn, cost, cores, memory, deadline
         self._slice, self._policy, self._start_method = slice_seconds, policy_seconds, start_method
         self._on_slice = on_slice
+        self._hosts = HostGroup()
         self._open: dict[Setting, Guest] = {}
         self._lateness = 1.0  # The last race's duration over its estimate.
         self.failures: dict[Setting, str] = {}
 
     def race(self, settings: Sequence[Setting], rounds: int) -> dict[Setting, list[float]]:
         began, foreseen = time.monotonic(), self._race_seconds(settings, rounds, list(self._open))
-        self._keep_only(settings)
+        for setting in self._open.keys() - set(settings):
+            self._open.pop(setting).host.close()
+        self._hosts.set_timeout(
+            120 + 20 * max(self.start_seconds(s) + self.pass_seconds(s) for s in settings)
+        )
         for setting in settings:
             if setting not in self._open:
-                host = Host(timeout=120 + 20 * (self.start_seconds(setting) + self.pass_seconds(setting)))
+                host = Host(self._hosts)
                 self._open[setting] = host.open(_pool, self._fn, setting, self._policy, self._start_method)
         for guest in self._open.values():
             guest.wait()  # None may be timed while others are starting.
@@ -93,7 +98,7 @@ class Trials:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._keep_only(())
+        self._hosts.__exit__()
 
     def _process_seconds(self, setting: Setting) -> float:
         return (_HOST_SECONDS + setting.num_workers * _FORK_SECONDS) / self._cores
@@ -101,11 +106,6 @@ class Trials:
     def _race_seconds(self, settings: Sequence[Setting], rounds: int, alive: Sequence[Setting]) -> float:
         turns = sum(self._slice + PAUSE_SECONDS + 1.5 * self.pass_seconds(setting) for setting in settings)
         return (rounds + 1) * turns + sum(self.start_seconds(new) for new in settings if new not in alive)
-
-    def _keep_only(self, settings: Sequence[Setting]) -> None:
-        with contextlib.ExitStack() as stack:
-            for setting in self._open.keys() - set(settings):
-                stack.callback(self._open.pop(setting).host.close)
 
 
 @contextlib.contextmanager

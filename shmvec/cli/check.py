@@ -156,7 +156,7 @@ class Examination:
         with Host(timeout=None, quiet=False) as host:
             subject = host.open(Subject, self._factory)
             subject.wait()
-            host.timeout = self._args.timeout  # The host's own start is not the env's fault.
+            host.group.set_timeout(self._args.timeout)  # The host's own start is not the env's fault.
             yield subject
 
     @contextlib.contextmanager

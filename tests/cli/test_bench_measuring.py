@@ -1,5 +1,8 @@
 import contextlib
+import importlib
+import json
 import os
+import subprocess
 import time
 from functools import partial
 
@@ -8,9 +11,10 @@ import pytest
 
 from shmvec.bench import contenders, measure, sizing
 from shmvec.bench.ceiling import ceilings
-from shmvec.bench.host import Host, HostError, interleave_survivors
+from shmvec.bench.host import Host, HostError, HostGroup, interleave_survivors
 from shmvec.bench.measure import Results, Slice, Spread, figure, interleave, repeat
 from tests.cli.bench_envs import Metrics, Sleeper
+from tests.support import ROOT, eventually
 
 
 def test_turns_alternate_and_the_warm_up_is_dropped(monkeypatch):
@@ -67,15 +71,36 @@ def test_a_contender_that_raises_dies_or_hangs_loses_only_its_row():
             "hangs": hanging.open(holding(lambda _: time.sleep(60))),
         }
         entries["hangs"].wait()
-        hanging.timeout = 0.1
+        hanging.group.set_timeout(0.1)
         results, failures = interleave_survivors(entries, ["fine"], rounds=2, seconds=1)
         assert results.slices == {"fine": [Slice(7, 1)] * 2}
         assert failures["unbuilt"].startswith("ValueError: invalid literal")
         assert failures["dies"] == "its process died (exit status 3)"
         assert failures["hangs"].startswith("no answer within")
-        assert not psutil.pid_exists(hanging.pid)
+        assert eventually(lambda: psutil.Process(hanging.pid).status() == psutil.STATUS_ZOMBIE)
+        assert (shared.alive, dying.alive, hanging.alive) == (True, False, False)
         with pytest.raises(HostError, match="invalid literal"):
             interleave_survivors(entries, ["unbuilt"])
+
+
+@pytest.mark.usefixtures("forked_hosts")
+def test_the_hosts_of_a_group_fail_and_close_alone(tmp_path):
+    with HostGroup() as group:
+        dying, closing, staying = Host(group), Host(group), Host(group)
+        closing.open(lambda: contextlib.closing(Metrics(tmp_path / "closed"))).wait()
+        with pytest.raises(HostError, match="exit status 3"):
+            dying.answer(dying.ask(os._exit, 3))
+        closing.close()
+        assert (tmp_path / "closed").exists() and not psutil.pid_exists(closing.pid)
+        assert staying.answer(staying.ask(os.getpid)) == staying.pid
+
+
+def test_a_host_can_have_the_packages_of_another_environment():
+    script = "import json, numpy, sys; print(json.dumps([numpy.__version__, sys.path]))"
+    version, path = json.loads(subprocess.check_output([ROOT / ".venv-legacy/bin/python", "-c", script]))
+    with Host(path=[str(ROOT), *path]) as host:
+        theirs = host.answer(host.ask(lambda: importlib.import_module("numpy").__version__))
+    assert theirs == version != importlib.import_module("numpy").__version__
 
 
 def test_the_ceilings_count_exactly_the_work_done(tmp_path):
