@@ -31,6 +31,17 @@ class EnvSpec(NamedTuple):
     render_mode: str | None
 
 
+class AcceleratedSpec(EnvSpec):
+    """The spec of an env with fast methods. It unpacks as any other."""
+
+    accelerated: tuple[str, ...] = ()  #: The classes of the layers that got them as it was built.
+
+    def _replace(self, **fields: Any) -> "AcceleratedSpec":
+        spec = super()._replace(**fields)
+        spec.accelerated = self.accelerated
+        return spec
+
+
 class NoOptions(dict[str, Any]):
     """As a reset's options: leave the argument out, as SB3 does, so that `reset(self, seed)` will do."""
 

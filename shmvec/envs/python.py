@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.envs import accelerate as acceleration
 from shmvec.envs.adapters import SeedIgnored, adapt, bad_step
 from shmvec.envs.block import (
     NEXT_STEP,
     SAME_STEP,
+    AcceleratedSpec,
     BlockBuffers,
     Endings,
     EnvsFailed,
@@ -47,13 +49,16 @@ class PythonBlock:
     """Steps its envs one after another. See `Block` for the contract."""
 
     def __init__(
-        self, factories: Sequence[Callable[[], Any]], before: Callable[[int], None] = lambda row: None
+        self,
+        factories: Sequence[Callable[[], Any]],
+        before: Callable[[int], None] = lambda row: None,
+        accelerate: bool = False,
     ) -> None:
         """`before(row)` is called ahead of each env's first construction."""
         self.envs: list[Any] = []
         self.specs: list[EnvSpec] = []
         self.last_seeds: dict[int, int] = {}  #: By row.
-        self._factories = factories
+        self._factories, self.accelerate = factories, accelerate
         built: dict[int, Any] = {}
         try:
             for row, factory in enumerate(factories):
@@ -72,6 +77,10 @@ class PythonBlock:
             with contextlib.suppress(EnvsFailed):
                 self.close(lambda row: None)
             raise EnvsFailed({len(self.specs): error}) from None
+        if accelerate:  # Last, since a later factory may patch a class that an earlier env uses.
+            for row, names in enumerate(acceleration.accelerate(self.envs)):
+                self.specs[row] = spec = AcceleratedSpec(*self.specs[row])
+                spec.accelerated = names
         # What each env returned last.
         self._observations: list[Any] = [None] * len(self.envs)
         self._rewards, self._infos = self._observations.copy(), self._observations.copy()
@@ -154,6 +163,8 @@ class PythonBlock:
         """Put a new env from its factory in the place of one that has been closed, and return it."""
         self.envs[row] = Closed()
         self.envs[row] = adapt(self._factories[row]())
+        if self.accelerate:
+            acceleration.accelerate([self.envs[row]])
         return self.envs[row]
 
     def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:

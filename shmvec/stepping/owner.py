@@ -24,10 +24,12 @@ class StepperOwner:
 
         Returns:
             A new dict with "steps" (of all envs), "restarts", "control_bytes" (what did not travel by shared
-                memory) and "workers". That is a list with a dict for each worker, of its "pid", "envs" (a
+                memory), "accelerated" (the sorted class names of the layers that were accelerated as the envs
+                were built) and "workers". That is a list with a dict for each worker, of its "pid", "envs" (a
                 count), "steps", "jobs", "busy_seconds" and "restarts".
         """
-        return self._stepper.group.stats()
+        accelerated = {name for spec in self._stepper.specs for name in getattr(spec, "accelerated", ())}
+        return self._stepper.group.stats() | {"accelerated": sorted(accelerated)}
 
     def trace(
         self, path: str | os.PathLike[str], *, max_events: int = MAX_EVENTS

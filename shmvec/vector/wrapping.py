@@ -48,7 +48,8 @@ def wrap_session(session: Session, wrap: Wrap) -> None:
     def build(row: int) -> Any:
         return wrap(unwrapped.pop(row) if row in unwrapped else bare.rebuild(row))
 
-    session.block = PythonBlock([functools.partial(build, row) for row in range(len(bare.envs))])
+    factories = [functools.partial(build, row) for row in range(len(bare.envs))]
+    session.block = PythonBlock(factories, accelerate=bare.accelerate)
     session.block.attach(session.buffers)
 
 

@@ -46,13 +46,15 @@ def common_block_factory(factories: Sequence[Factory]) -> BlockFactory | None:
     return None
 
 
-def build_block(factories: Sequence[Factory], envs: range, before: Callable[[int], None]) -> Block:
+def build_block(
+    factories: Sequence[Factory], envs: range, before: Callable[[int], None], accelerate: bool
+) -> Block:
     """Build the block of `envs`, calling `before(row)` ahead of each construction."""
     if maker := common_block_factory(factories):
         before(0)
         return maker.make_block(envs)
     return PythonBlock(
-        [functools.partial(build_as, *pair) for pair in zip(envs, factories, strict=True)], before
+        [functools.partial(build_as, *pair) for pair in zip(envs, factories, strict=True)], before, accelerate
     )
 
 

@@ -166,14 +166,20 @@ def _raised(message: Message) -> Exception:
 
 class InlineWorker:
     def __init__(
-        self, factories: Sequence[Factory], envs: range, init: Callable[[int], object] | None
+        self,
+        factories: Sequence[Factory],
+        envs: range,
+        init: Callable[[int], object] | None,
+        accelerate: bool = False,
     ) -> None:
         self._envs = envs
         begun: list[int] = []
         try:
             if init is not None:
                 init(0)
-            self._block: Block | None = build_block(factories, envs, lambda row: begun.append(envs[row]))
+            self._block: Block | None = build_block(
+                factories, envs, lambda row: begun.append(envs[row]), accelerate
+            )
         except Exception as error:
             for each in getattr(error, "errors", {}).values():
                 if not isinstance(each, Exception):

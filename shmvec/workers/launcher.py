@@ -105,6 +105,7 @@ class Launcher:
             self._options.core_of(worker),
             home,
             self._session_codec,
+            self._options.accelerate,
         )
         with contextlib.suppress(ChannelClosed):  # Listening will tell what became of it.
             child.channel.send(Message(Line.LAUNCH, self._seal(pickle.dumps(launch))))

@@ -36,6 +36,7 @@ class WorkerSetOptions(TypedDict, total=False):
     worker_environ: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None
     worker_init: Callable[[int], object] | None
     close_timeout: float | None
+    accelerate: bool
 
 
 class ShmVecEnvOptions(WorkerSetOptions, total=False):
@@ -66,6 +67,8 @@ class PoolOptions(ShmVecEnvOptions, total=False):
             `max_restarts`. Compiled envs and `WorkerSet` refuse "env".
         worker_init: `worker_init(worker_index)` runs in each worker, and in each replacement, before its
             factories. With `num_workers=0` or `caller_steps` it runs in the caller, with index 0.
+        accelerate: Run exact, faster versions of the stock wrappers and envs in each env's stack. True by
+            default. `stats()["accelerated"]` lists their classes.
         worker_threads: BLAS, OpenMP, numba and torch threads in each worker; 1 by default. The caller's stay
             as they are.
         worker_environ: Environment variables for the workers: a dict, or a function from the worker's index
@@ -112,6 +115,7 @@ class Options:
     worker_init: Callable[[int], object] | None = None
     close_timeout: float | None = 10.0
     restart: str = "worker"
+    accelerate: bool = True
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "Options":
@@ -132,6 +136,8 @@ class Options:
         check_seconds("close_timeout", self.close_timeout)
         if self.restart not in ("worker", "env"):
             raise ValueError(f'restart must be "worker" or "env", not {self.restart!r}')
+        if self.accelerate not in (True, False):
+            raise TypeError(f"accelerate must be True or False, not {self.accelerate!r}")
         if not (self.worker_init is None or callable(self.worker_init)):
             raise TypeError(f"worker_init must be a function of the worker's index, not {self.worker_init!r}")
         methods = multiprocessing.get_all_start_methods()

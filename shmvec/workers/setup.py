@@ -60,6 +60,7 @@ class Launch(NamedTuple):
     core: int | None  #: Where it is pinned.
     home: int | None  #: Where it prefers to be: see `Waiter`.
     codec: str  #: "module:class" of the worker's codec in sessions.
+    accelerate: bool
 
     @property
     def name(self) -> str:

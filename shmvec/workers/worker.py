@@ -51,7 +51,9 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
     try:
         held = set_up(line, launch, sealed, inherited)
         block = (
-            held if isinstance(held, Resident) else build_block(held, launch.envs, announcer(Line.BUILDING))
+            held
+            if isinstance(held, Resident)
+            else build_block(held, launch.envs, announcer(Line.BUILDING), launch.accelerate)
         )
     except BaseException as error:
         return send_failure(error, "construction")

@@ -1,0 +1,76 @@
+"""Exact, faster methods for the stock wrappers and envs in a stack.
+
+To add a family of layers, write a file in this folder and give it a line in `FAMILIES`:
+
+    ORDER = Known("gymnasium.wrappers.common:OrderEnforcing", ["step", "gymnasium.core:Wrapper.step"], [])
+
+    def _step(self, action):
+        return self.env.step(action) if self._has_reset else type(self).step(self, action)
+
+    @accelerates(ORDER)
+    def _order_enforcing(layer, beneath, above):
+        return {"step": _step}
+
+1. `Known` names the class, and every function that the fast methods replace or skip.
+2. The rule returns the methods to set on the instance, or None to leave it alone. `beneath` and `above` are
+   the other layers, nearest first. `Known.matches` tells whether one of those, or a helper object, is stock.
+3. A fast method reads the layer's state on every call, and adds no attribute. For any input that it does not
+   expect, it calls the class's method before it has changed anything, so errors are the same too.
+4. Test it with `tests/accelerate/harness.py`. The first failure gives the digest to put in `Known`.
+"""
+
+import functools
+import importlib
+import importlib.util
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from shmvec.envs.accelerate import known, methods
+from shmvec.envs.access import layers
+
+#: A family's file is imported when a layer's "module:class" matches its pattern.
+FAMILIES = {
+    "actions": r"gymnasium\.wrappers\..*:(Clip|Rescale|Transform)Action",
+    "images": r"gymnasium\.wrappers\..*:(Resize|Gray[sS]cale|FrameStack|MaxAndSkip)",
+    "atari": r"ale_py\.|gymnasium\.wrappers\.atari_preprocessing:",
+    "mujoco": r"gymnasium\.envs\.mujoco\.",
+    "sb3": r"stable_baselines3\.",
+}
+
+
+def accelerate(envs: Iterable[Any]) -> list[tuple[str, ...]]:
+    """Give the known layers of these envs their fast methods, in place of any that they had.
+
+    Returns:
+        For each env, the class names of the layers that got some, from the outside in.
+    """
+    known.forget_verdicts()
+    return [_accelerate_stack(env) for env in envs]
+
+
+def restore(env: Any) -> None:
+    """Take the fast methods off every layer."""
+    for layer in layers(env):
+        methods.remove(layer)
+
+
+def _accelerate_stack(env: Any) -> tuple[str, ...]:
+    restore(env)
+    stack, names = list(layers(env)), list[str]()
+    for depth, layer in reversed(list(enumerate(stack))):
+        for stock, rule in _rules(known.path_of(type(layer))):
+            if stock.matches(layer) and (fast := rule(layer, stack[depth + 1 :], stack[:depth][::-1])):
+                methods.install(layer, fast)
+                names.insert(0, type(layer).__name__)
+                break
+    return tuple(names)
+
+
+@functools.cache
+def _rules(path: str) -> list[tuple[known.Known, known.Rule]]:
+    if path.startswith(("gymnasium.", "ale_py.", "stable_baselines3.")):
+        for family, pattern in FAMILIES.items():
+            if re.match(pattern, path) and importlib.util.find_spec(f"{__name__}.{family}"):
+                importlib.import_module(f"{__name__}.{family}")
+    return known.RULES.get(path, [])

@@ -1,0 +1,3 @@
+"""The tests of Gymnasium's accelerated layers, on the oldest version."""
+
+from tests.accelerate.test_wrappers import *  # noqa: F403
