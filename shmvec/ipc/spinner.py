@@ -21,30 +21,31 @@ class Spinner:
     def __init__(self) -> None:
         self._lost = self._late_at = self._rest_until = 0
 
-    def until(self, words: memoryview, index: int, target: int) -> bool:
-        """Whether `words[index]` reaches `target` in a moment. The next word says when it was raised."""
-        if words[index] >= target:
-            return True
+    def until(self, words: memoryview, index: int, target: int) -> int:
+        """Watch `words[index]` for a moment, or until it reaches `target`. Returns the last value seen.
+
+        The next word says when it was raised.
+        """
         if self._rest_until and self.is_resting():
-            return False
+            return words[index]
         sched_yield()  # Not counted: whoever is awaited may share this core, and do all its work now.
-        if words[index] < target:
+        if (seen := words[index]) < target:
             deadline = perf_counter_ns() + SPIN_NS
-            while words[index] < target:
+            while (seen := words[index]) < target:
                 if perf_counter_ns() > deadline:
-                    return False
+                    return seen
                 sched_yield()
         if perf_counter_ns() - words[index + 1] > _LATE_NS:
             self.came_back(words[index + 1])
-        return True
+        return seen
 
     def is_resting(self) -> bool:
         if self._rest_until and (now := perf_counter_ns()) > self._rest_until:
-            self._rest_until, self._late_at = 0, now  # On probation: what was lost is not yet forgiven.
+            self._rest_until, self._late_at = 0, now  # Resume spinning, but keep the accumulated delay.
         return bool(self._rest_until)
 
     def came_back(self, wanted_at: int) -> None:
-        """Account for a yield. Lost time is forgiven at an eighth of the clock's pace."""
+        """Account for a yield. The accumulated delay shrinks by an eighth of the time that passes."""
         now = perf_counter_ns()
         if now - wanted_at > _LATE_NS:
             late = min(now - wanted_at, _TOO_MUCH_NS // 5)  # One hiccup counts for little.

@@ -14,15 +14,20 @@ from shmvec.workers.faults import name_envs
 #: A ticket for one worker, those of its envs that have not been handed out, and the same as bits.
 _Entry = tuple[StepTicket, Array, int]
 
+_CHEAP_NS = 50_000  # A worker whose envs step this fast gains less from a second order than that costs.
+_ORDER_NS = 500_000  # An order that is this long costs next to nothing.
+_SENDS_PER_ESTIMATE = 32
+
 
 class FirstReady:
     """`_entries` changes by single stores, so an interrupt cannot leave it half changed."""
 
     def __init__(self, stepper: Stepper, batch_size: int) -> None:
         self._stepper, self._group, self._batch_size = stepper, stepper.group, batch_size
-        # With two orders in its queue, a worker has one to run while the caller answers the other.
-        self._pieces = 1 if batch_size == stepper.num_envs else 2
         self._entries: list[_Entry] = []  # Oldest first.
+        self._pieces = 1 if batch_size == stepper.num_envs else 2  # The orders for all of a worker's envs.
+        self._sends_left = _SENDS_PER_ESTIMATE
+        self._counted = np.zeros(2, np.int64)  # Env steps and busy nanoseconds, at the last estimate.
 
     def pending(self) -> Array:
         """The ids of the envs that are in flight or ready."""
@@ -59,35 +64,33 @@ class FirstReady:
         self._start(self._stepper.prepare_share_resets(seed, options, selection), selection)
 
     def send(self, actions: Any, env_ids: Any) -> None:
+        self._sends_left -= 1
+        if self._sends_left <= 0:
+            self._choose_pieces()
         selection = self._select(env_ids)
         self.require_idle(selection)
         self._start(self._stepper.prepare_share_steps(actions, selection), selection)
 
     def recv(self, timeout: float) -> Batch:
-        entries, size = self._sent(), self._batch_size
-        if (pending := sum([len(entry[1]) for entry in entries])) < size:
+        group, entries = self._group, self._sent()
+        pending = 0
+        for entry in entries:
+            pending += len(entry[1])
+        if pending < self._batch_size:
             raise UsageError(
-                f"recv needs {size} envs in flight or ready, but there are {pending}; "
+                f"recv needs {self._batch_size} envs in flight or ready, but there are {pending}; "
                 "call async_reset, or send actions to the envs that you have received"
             )
-        links = self._group.links
-
-        def is_ready() -> bool:
-            count = 0
-            for ticket, env_ids, _ in entries:
-                if links[ticket.workers[0]].done >= ticket.number:
-                    count += len(env_ids)
-            return count >= size
-
-        while not self._group.wait_any(is_ready, timeout):
-            if error := self._group.timed_out([entry[0] for entry in entries], timeout):
+        while not group.wait_any(self._has_batch, timeout):
+            if error := group.timed_out([entry[0] for entry in entries], timeout):
                 raise error
         # Oldest first, so a ready env can be passed over only by those sent before it.
-        taken, rest, wanted = [], [], size
+        taken, rest, wanted = [], [], self._batch_size
         for entry in entries:
             ticket, env_ids, held = entry
-            if wanted and links[ticket.workers[0]].done >= ticket.number:
-                self._stepper.take_in(ticket)
+            if wanted and group.links[ticket.workers[0]].done >= ticket.number:
+                if ticket.replies is not None or ticket.number in group.unclaimed:
+                    self._stepper.take_in(ticket)
                 if len(env_ids) > wanted:
                     env_ids, left = env_ids[:wanted], env_ids[wanted:]
                     rest.append((ticket, left, held & ~bit_mask(env_ids)))
@@ -95,10 +98,34 @@ class FirstReady:
                 wanted -= len(env_ids)
             else:
                 rest.append(entry)
-        env_ids = np.concatenate(taken)
-        batch = Batch(*self._stepper.reader.read(SCRATCH, env_ids), env_ids)
+        env_ids = taken[0].copy() if len(taken) == 1 else np.concatenate(taken)
+        batch = Batch._make((*self._stepper.reader.read(SCRATCH, env_ids), env_ids))
         self._entries = rest
         return batch
+
+    def _has_batch(self) -> bool:
+        links, missing = self._group.links, self._batch_size
+        for ticket, env_ids, _ in self._entries:
+            if links[ticket.workers[0]].done >= ticket.number:
+                missing -= len(env_ids)
+        return missing <= 0
+
+    def _choose_pieces(self) -> None:
+        """Cut each worker's envs into orders, by what they have cost of late.
+
+        With two in its queue, a worker has one to run while the caller answers the other. With more, a batch
+        takes envs from all workers, so that the fastest does not run out of work.
+        """
+        stepper = self._stepper
+        counted = np.sum([link.counters()[:2] for link in self._group.links], axis=0)
+        steps, busy_ns = (counted - self._counted).tolist()
+        self._counted, self._sends_left = counted, _SENDS_PER_ESTIMATE * len(stepper.splits)
+        if steps > 0 and self._batch_size < stepper.num_envs:
+            envs = len(stepper.splits[0])
+            worker_ns = busy_ns * envs // steps
+            # A power of two, so that the same groups of envs come round again.
+            pieces = 1 << max((worker_ns // _ORDER_NS).bit_length() - 1, 1)
+            self._pieces = 1 if worker_ns < _CHEAP_NS else min(pieces, envs)
 
     def _sent(self) -> list[_Entry]:
         """The entries, less the last ones if an interrupt came before they were sent."""
@@ -112,8 +139,8 @@ class FirstReady:
         return selector.select(selector.everything.env_ids if env_ids is None else env_ids, self._pieces)
 
     def _start(self, tickets: list[StepTicket], selection: Selection) -> None:
-        added = [
-            (each, share.env_ids, share.bits) for each, share in zip(tickets, selection.shares, strict=True)
-        ]
-        self._entries = self._sent() + added
+        entries = self._sent().copy()
+        for ticket, share in zip(tickets, selection.shares):  # noqa: B905
+            entries.append((ticket, share.env_ids, share.bits))
+        self._entries = entries
         self._group.send(tickets[0], tickets[1:])

@@ -25,7 +25,7 @@ from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
 from shmvec.workers.link import SLICE_SECONDS, Common, InlineLink, Link
-from shmvec.workers.protocol import DEPTH, FAN_OUT, ISSUED, ISSUED_AT, QUEUE, RELAY, REQUEST
+from shmvec.workers.protocol import DEPTH, DONE, FAN_OUT, ISSUED, ISSUED_AT, MAILED, QUEUE, RELAY, REQUEST
 from shmvec.workers.session import Session
 from shmvec.workers.supervisor import Supervision
 from shmvec.workers.ticket import CallTicket, Request, Ticket
@@ -61,7 +61,8 @@ class WorkerGroup:
         )
         with explain_shortage():
             self._common = Common(supervisor.codec, linux.open_bell(), relays)
-        self.schemas, self._replies = self._common.schemas, self._common.replies
+        self.schemas = self._common.schemas
+        self.unclaimed = self._common.replies  #: By number: replies that `replies` has yet to give their ticket.
         self._after_restart, self._independent = after_restart, independent
         self._pid = os.getpid()
         self._sending: Ticket | None = None  # Committed with `_others`, and maybe not yet in every queue.
@@ -205,25 +206,36 @@ class WorkerGroup:
         """Wait until a ticket is done. After a timeout it goes on, and can be waited for again."""
         if self._sending is not None or self._troubled:
             self.resume()
-        links, number = self.links, ticket.number
-        waited = None if timeout == inf else Stopwatch()
+        number, waited = ticket.number, None if timeout == inf else Stopwatch()
         for worker in ticket.workers:
-            while not links[worker].wait(number):
-                if monotonic() > self._next_check or links[worker].hung_up or links[worker].failure:
-                    self._supervise()
-                if waited and waited.elapsed() > timeout and (error := self.timed_out([ticket], timeout)):
-                    raise error
+            link = self.links[worker]
+            words = link.words
+            done = words[DONE]
+            if done < number:
+                done = link.spin(words, DONE, number)
+            if done >= number and words[MAILED] == link.quiet_at:
+                link.done = done
+            else:
+                self._wait_long(ticket, worker, timeout, waited)
+        if self.unclaimed:
+            self.replies(ticket)
+
+    def _wait_long(self, ticket: Ticket, worker: int, timeout: float, waited: Stopwatch | None) -> None:
+        links = self.links
+        while not links[worker].wait(ticket.number):
+            if monotonic() > self._next_check or links[worker].hung_up or links[worker].failure:
+                self._supervise()
+            if waited and waited.elapsed() > timeout and (error := self.timed_out([ticket], timeout)):
+                raise error
         if self._troubled:  # An env was rebuilt when no restart was left.
             self._recover()
-        if self._replies:
-            self.replies(ticket)
 
     def replies(self, ticket: Ticket) -> Iterable[int]:
         """The workers that have a `result` for a ticket that is done."""
-        if ticket.number in self._replies:
-            for worker, reply in self._replies[ticket.number].items():
+        if ticket.number in self.unclaimed:
+            for worker, reply in self.unclaimed[ticket.number].items():
                 ticket.answer(worker, reply)
-            del self._replies[ticket.number]
+            del self.unclaimed[ticket.number]
         return ticket.replies or ()
 
     def is_done(self, ticket: Ticket) -> bool:
@@ -253,7 +265,7 @@ class WorkerGroup:
                 news, awake = False, now
             elif now - awake < SPIN_NS / 1e9 and not spinner.is_resting():
                 os.sched_yield()
-                if ready := [link.words[p.DONE_AT] for link in links if link.words[p.DONE] != link.done]:
+                if ready := [link.words[p.DONE_AT] for link in links if link.words[DONE] != link.done]:
                     spinner.came_back(max(ready))
             else:
                 self.sleep(left)
@@ -269,11 +281,11 @@ class WorkerGroup:
         self.resume()
         for worker, link in enumerate(self.links):
             self.wait(Ticket(link.last_number(), 0, [worker]))
-        self._replies.clear()
+        self.unclaimed.clear()
 
     def timed_out(self, tickets: Iterable[Ticket], timeout: float) -> Exception | None:
         """The error for those of `tickets` that are not done."""
-        late = {w for each in tickets for w in each.workers if self.links[w].words[p.DONE] < each.number}
+        late = {w for each in tickets for w in each.workers if self.links[w].words[DONE] < each.number}
         ids: list[int] = []
         for worker in sorted(late):
             envs, row = self.supervisor.splits[worker], self.links[worker].running_row()
@@ -361,7 +373,7 @@ class WorkerGroup:
                     self._examine(link, link.worker in dead)
                 self._troubled = self._troubled or link.fault is not None
             elif link.worker in dead:  # It may have died between publishing FINISHED and DONE.
-                link.words[p.DONE] = link.last_number()
+                link.words[DONE] = link.last_number()
 
     def _examine(self, link: Link, dead: bool) -> None:
         supervisor = self.supervisor

@@ -50,6 +50,10 @@ class Common:
     replies: dict[int, dict[int, Message | Exception]] = field(default_factory=dict)
 
 
+def _look(words: memoryview, index: int, target: int) -> int:
+    return words[index]
+
+
 class Link:
     """The queue, the waiting and the mail of one worker."""
 
@@ -70,7 +74,11 @@ class Link:
         self.wake: Callable[[], None] = lambda: None
         self.wake_file: Descriptor | None = None  #: With this, another worker can wake it.
         self.room = 0  #: Up to this place, orders may go straight into the queue.
-        self._common, self._spinner = common, common.spinner
+        #: While MAILED has this value, a finished ticket leaves nothing to take in. -1 is none.
+        self.quiet_at = -1
+        #: `spin(words, DONE, number)` gives a ticket a moment to finish, and returns DONE.
+        self.spin: Callable[[memoryview, int, int], int] = _look
+        self._common = common
         # Tickets with their places in the queue, while the queue or the channel has no room for them.
         self._backlog: deque[tuple[int, Ticket]] = deque()
         self._requested: dict[int, Ticket] = {}  # By number: the unfinished tickets that have a request.
@@ -82,6 +90,7 @@ class Link:
 
     def close(self) -> None:
         """Hang up, and wake the worker so that it notices."""
+        self.quiet_at = -1
         semaphores, self._semaphores = self._semaphores, []
         self.wake = self.on_mail = lambda: None  # The latter refers to the group, which must not linger.
         self.channel.close()
@@ -101,7 +110,7 @@ class Link:
 
     def send_later(self, ticket: Ticket) -> None:
         """For a ticket that has a request, or that the queue may have no room for."""
-        self.room = 0
+        self.room, self.quiet_at = 0, -1
         if ticket.requests is not None and not ticket.order & p.SETUP:
             self._requested[ticket.number] = ticket
         self._backlog.append((self._last_seq() + 1, ticket))
@@ -124,11 +133,8 @@ class Link:
                 words[ISSUED] = seq
             self.wake()
             backlog.popleft()
-        self._find_room()
-
-    def _find_room(self) -> None:
-        if not self._backlog:
-            self.room = self.words[FINISHED] + DEPTH - 1
+        if not backlog:
+            self.room = words[FINISHED] + DEPTH - 1
 
     def _send_request(self, seq: int, ticket: Ticket) -> bool:
         if ticket.requests is None:
@@ -157,26 +163,37 @@ class Link:
 
     def wait(self, number: int) -> bool:
         """Wait one slice at most for a ticket, and take in all that is finished. Returns whether it is."""
+        if self.words[DONE] < number:
+            self._block(number)
+        return self.take_in() >= number
+
+    def take_in(self) -> int:
+        """Take the tokens, mail and replies of all that is finished. Returns `done`."""
         words = self.words
         done = words[DONE]
-        if done < number:
-            if not self._spinner.until(words, DONE, number):
-                self._take_tokens()  # Or they would end the sleep at once.
-                if words[DONE] < number:
-                    self._sleep()
-            done = words[DONE]
-        if words[FINISHED] - self._tokens_taken > MOST_UNTAKEN:
+        if self._semaphores and words[FINISHED] - self._tokens_taken > MOST_UNTAKEN:
             self._take_tokens()
         if words[MAILED] != self._mail_read:
             self.read_mail()
         if self._requested or self._backlog:
             self._retire(done)
+        if MOST_UNTAKEN and not (self._requested or self._backlog):
+            self.quiet_at = self._mail_read
         self.done = done
-        return done >= number
+        return done
 
     def poll(self) -> bool:
         """Take in what has finished, without waiting. Returns whether there was anything."""
-        return self.words[DONE] != self.done and self.wait(0)
+        words = self.words
+        if (done := words[DONE]) == self.done:
+            return False
+        self.done = done if words[MAILED] == self.quiet_at else self.take_in()
+        return True
+
+    def _block(self, number: int) -> None:
+        self._take_tokens()  # Or they would end the sleep at once.
+        if self.words[DONE] < number:
+            self._sleep()
 
     def sleep_for_any(self, links: Sequence["Link"], seconds: float) -> None:
         """Sleep until one of `links`, which are of this one's kind, may have finished a ticket."""
@@ -192,7 +209,6 @@ class Link:
         while self._tokens_taken < finished:
             if not self._sleep():  # An interrupt has lost them, or the worker has died before posting.
                 self._tokens_taken = finished
-        self._find_room()
 
     def _sleep(self) -> bool:
         if self.hung_up or not self._semaphores or not self._semaphores[1].take(SLICE_SECONDS):
@@ -296,7 +312,7 @@ class Link:
             words = self.words
             words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])  # It may have died in between.
             self._tokens_taken = words[FINISHED]
-            Link.wait(self, 0)
+            self.take_in()
             self._abandoned = True
         self.close()
 
@@ -356,7 +372,7 @@ class _ProcessLink(Link):
     def __init__(self, worker: int, common: Common, wiring: Wiring) -> None:
         """Give the worker fresh semaphores. Their names exist only until it has opened them."""
         super().__init__(worker, common)
-        self.channel = wiring.channel
+        self.channel, self.spin = wiring.channel, common.spinner.until
         self.words = memoryview(Segment(wiring.control).memory).cast("q")
         while_named(wiring.semaphores, lambda: self._greet(wiring.channel, wiring.semaphores))
 
@@ -395,33 +411,31 @@ class InlineLink(Link):
         super().__init__(worker, common)
         self.codec = CopyCodec(for_requests=True)
         self.channel, self.words, self._session = wiring
+        self.spin = self._run_one
         self._setups: dict[int, Ticket] = {}  # By place in the queue.
 
     def close(self) -> None:
         super().close()
+        self.spin = _look  # The method would keep this link in a cycle.
         self._session.close()
 
     def sleep_for_any(self, links: Sequence[Link], seconds: float) -> None:
         if self.failure is None:
             super().sleep_for_any(links, seconds)
 
-    def wait(self, number: int) -> bool:
-        """Run one order, unless that ticket is done."""
-        words = self.words
-        if words[DONE] < number and not self.hung_up:
-            if words[p.STARTED] > words[FINISHED]:
-                self._end_interrupted()
-            elif words[ISSUED] > words[FINISHED]:
-                self._session.run_next()
-            else:
-                words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])
-        done = words[DONE]
-        if words[MAILED] != self._mail_read:
-            self.read_mail()
-        if self._requested or self._backlog:
-            self._retire(done)
-        self.done = done
-        return done >= number
+    def _block(self, number: int) -> None:
+        self._run_one(self.words, DONE, number)
+
+    def _run_one(self, words: memoryview, index: int, number: int) -> int:
+        if self.hung_up:
+            pass
+        elif words[p.STARTED] > words[FINISHED]:
+            self._end_interrupted()
+        elif words[ISSUED] > words[FINISHED]:
+            self._session.run_next()
+        else:
+            words[DONE] = max(words[DONE], self._entry(words[FINISHED])[1])
+        return words[DONE]
 
     def poll(self) -> bool:
         if self.done >= self.last_number() or self.failure is not None:

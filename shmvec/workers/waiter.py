@@ -34,7 +34,7 @@ class Waiter:
         next_look = math.inf if self._home is None else 0
         taken = words[FINISHED]  # The last order whose token has been taken, or given up on.
         for seq in itertools.count(taken + 1):
-            issued = spinner.until(words, ISSUED, seq)
+            issued = words[ISSUED] >= seq or spinner.until(words, ISSUED, seq) >= seq
             if not issued or seq - taken > MOST_UNTAKEN:
                 posted = seq - taken if issued else seq - taken - 1
                 if self._go.take_up_to(posted) < posted or not issued:
