@@ -16,20 +16,12 @@ from shmvec.buffers.tree import Array, Leaf
 from shmvec.errors import MismatchError, ShmvecError
 from shmvec.rollouts.data import Episodes, PolicyContext, PolicyOutputs, Rollout
 from shmvec.rollouts.rings import RolloutRing
+from shmvec.rollouts.turns import Group, Turn
 from shmvec.stepping.results import ALL
-from shmvec.stepping.selection import Selection
 from shmvec.stepping.stepper import Stepper, StepTicket
 
 if TYPE_CHECKING:
     from shmvec.rollouts.normalizer import Scaling
-
-
-class Group(NamedTuple):
-    """Envs g, g + groups, ... Each worker then has a share of each group, and work while the policy runs."""
-
-    envs: slice
-    env_ids: Array
-    selection: Selection | None  #: None for all envs.
 
 
 class Start(NamedTuple):
@@ -70,9 +62,8 @@ class RolloutBuilder:
             index: np.empty((*shape, *leaves[index].shape), np.float32)
             for index in (scaling.leaves if scaling else ())
         }
-        is_array = stepper.obs_tree.is_leaf and not self._pickled and not self._normalized
-        #: The observations, if they are one array that the policy sees as it is.
-        self._single_array = self._obs[0] if is_array else None
+        #: Whether the observations are one array that the policy sees as it is.
+        self._is_array = stepper.obs_tree.is_leaf and not self._pickled and not scaling
         self._rewards, self._terminated, self._truncated = (
             arena[name][1:] for name in ("rewards", "terminated", "truncated")
         )
@@ -81,36 +72,35 @@ class RolloutBuilder:
         self._finals: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
         self._outputs = PolicyOutputs(stepper.action_tree, shape)
         self._sent: list[StepTicket] = []  # For each turn taken.
-        self._last_turn = horizon * len(groups)
         for column, first in zip(self._obs, start.obs, strict=True):
             column[0] = first
         if scaling and (start.was_reset or scaling.is_new):
             scaling.count(0, start.obs, np.arange(count))
 
-    def turns_left(self) -> range:
+    def turns_left(self) -> list[Turn]:
         """Forget a turn that an interrupt cut short before its commit."""
         self._stepper.group.resume()
         if self._sent and not self._sent[-1].sent:
             self._sent.pop()
-        return range(len(self._sent), self._last_turn)
+        return self._ring.turns[len(self._sent) : -len(self._groups)]
 
-    def observe(self, turn: int) -> Any:
+    def observe(self, turn: Turn) -> Any:
         """Receive the group's last step. Returns a copy of its observations, for the policy to keep."""
-        t, group = self._receive(turn)
-        if self._single_array is not None:
-            return self._single_array[t, group.envs].copy()
+        self._receive(turn)
+        if self._is_array:
+            return turn.obs.copy()
         columns: list[Any] = []
         for index, column in enumerate(self._obs):
-            rows = column[t, group.envs]
+            rows = column[turn.cell]
             if index in self._normalized:
                 columns.append(seen := self._scaled(index, rows))
-                self._normalized[index][t, group.envs] = seen
+                self._normalized[index][turn.cell] = seen
             else:
                 columns.append(tuple(deepcopy(rows)) if index in self._pickled else rows.copy())
         return self._stepper.obs_tree.nest(columns)
 
-    def context(self, turn: int) -> PolicyContext:
-        t, (envs, env_ids, selection) = self._locate(turn)
+    def context(self, turn: Turn) -> PolicyContext:
+        t, (envs, env_ids, selection) = turn.t, turn.group
         if t:
             is_first = self._terminated[t - 1, envs] | self._truncated[t - 1, envs]
         else:
@@ -118,19 +108,21 @@ class RolloutBuilder:
         infos = self._stepper.reader.tables.info.merged(ALL if selection is None else env_ids)
         return PolicyContext(env_ids.copy(), is_first, infos)
 
-    def send(self, turn: int, output: Any) -> None:
+    def send(self, turn: Turn, output: Any) -> None:
         """Check and keep what the policy returned, and start the group's step."""
-        stepper, (t, group) = self._stepper, self._locate(turn)
-        columns, extras = self._outputs.split(output)
-        ticket = stepper.prepare_step(
-            stepper.action_tree.nest(columns), group.selection, (self._ring.id, t + 1)
-        )
-        self._outputs.store(t, group.envs, columns, extras)
+        stepper, usual = self._stepper, self._outputs.usual
+        if usual is not None and type(output) is np.ndarray and output.dtype is usual.dtype and turn.number:
+            ticket = stepper.prepare_step(output, turn.selection, turn.place)
+            usual[turn.cell] = output
+        else:
+            columns, extras = self._outputs.split(output)
+            ticket = stepper.prepare_step(stepper.action_tree.nest(columns), turn.selection, turn.place)
+            self._outputs.store(turn.t, turn.group.envs, columns, extras)
         self._sent.append(ticket)
         stepper.group.send(ticket)
 
     def finish(self) -> tuple[Rollout, Start]:
-        for turn in range(self._last_turn, self._last_turn + len(self._groups)):
+        for turn in self._ring.turns[-len(self._groups) :]:
             self._receive(turn)
         nest, restarted = self._stepper.obs_tree.nest, self._restarted
         raw, ended = self._rewards.copy(), self._terminated | self._truncated
@@ -161,24 +153,24 @@ class RolloutBuilder:
         )
         return rollout, Start(last, running, discounted, False)
 
-    def _locate(self, turn: int) -> tuple[int, Group]:
-        t, group = divmod(turn, len(self._groups))
-        return t, self._groups[group]
-
-    def _receive(self, turn: int) -> tuple[int, Group]:
+    def _receive(self, turn: Turn) -> None:
         """Wait for the group's last step, and copy out what its next one would overwrite."""
-        stepper, (t, group) = self._stepper, self._locate(turn)
-        if t:
-            stepper.wait(ticket := self._sent[turn - len(self._groups)])
-            if ticket.failed:  # `wait` raises that only once, and the rows are half written.
-                raise ShmvecError("an interrupt cut a step of this rollout short; reset the envs")
-            for index in self._pickled:
-                self._obs[index][t, group.envs] = stepper.reader.pickled_obs[index][group.envs]
-            if 1 in self._truncated[t - 1, group.envs].tobytes():
-                self._keep_finals(t - 1, group)
-            if self._scaling:
-                self._scaling.count(turn, [column[t, group.envs] for column in self._obs], group.env_ids)
-        return t, group
+        if not turn.t:
+            return
+        stepper, ticket = self._stepper, self._sent[turn.previous]
+        stepper.group.wait(ticket)
+        if ticket.replies is not None:
+            stepper.take_in(ticket)
+        if ticket.failed:  # `take_in` raises that only once, and the rows are half written.
+            raise ShmvecError("an interrupt cut a step of this rollout short; reset the envs")
+        if 1 in turn.truncated.tobytes():
+            self._keep_finals(turn.t - 1, turn.group)
+        if self._is_array:
+            return
+        for index in self._pickled:
+            self._obs[index][turn.cell] = stepper.reader.pickled_obs[index][turn.group.envs]
+        if self._scaling:
+            self._scaling.count(turn.number, [column[turn.cell] for column in self._obs], turn.group.env_ids)
 
     def _keep_finals(self, t: int, group: Group) -> None:
         stepper, tables = self._stepper, self._stepper.reader.tables

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from shmvec.errors import UsageError
-from shmvec.rollouts.builder import Group, RolloutBuilder, Start
+from shmvec.rollouts.builder import RolloutBuilder, Start
 from shmvec.rollouts.data import Rollout
 from shmvec.rollouts.rings import RingCache
+from shmvec.rollouts.turns import Group
 from shmvec.stepping.pool import EnvOwner
 from shmvec.stepping.results import ALL, SCRATCH
 from shmvec.stepping.stepper import Stepper
@@ -147,6 +148,6 @@ class RolloutCollector(EnvOwner):
             raise UsageError("the last reset was cut short; call reset again")
         if isinstance(self._state, Start):
             self._state = RolloutBuilder(
-                self._stepper, self._groups, self._rings.take(), self._state, self._scaling()
+                self._stepper, self._groups, self._rings.take(self._groups), self._state, self._scaling()
             )
         return self._state

@@ -82,15 +82,25 @@ class Episodes(NamedTuple):
         steps, env_ids = ends
         total, began = self.returns.copy(), -self.lengths
         returns, starts = np.empty(len(steps)), np.empty(len(steps), np.int64)
-        edges = steps.searchsorted(np.arange(len(rewards) + 1)).tolist()
-        # Rewards are added step by step, so that a return rounds as it does in a serial loop.
-        for t, row in enumerate(rewards):
-            total += row
-            if (first := edges[t]) != (last := edges[t + 1]):
-                envs = env_ids[first:last]
-                returns[first:last], starts[first:last] = total[envs], began[envs]
-                total[envs], began[envs] = 0.0, t + 1
+        edges = steps.searchsorted(np.arange(len(rewards) + 1))
+        bounds, start = edges.tolist(), 0
+        for t in np.flatnonzero(np.diff(edges)).tolist():
+            _add_in_order(total, rewards[start : t + 1])
+            start, first, last = t + 1, bounds[t], bounds[t + 1]
+            envs = env_ids[first:last]
+            returns[first:last], starts[first:last] = total[envs], began[envs]
+            total[envs], began[envs] = 0.0, start
+        _add_in_order(total, rewards[start:])
         return Episodes(returns, steps + 1 - starts), Episodes(total, len(rewards) - began)
+
+
+def _add_in_order(total: Array, rewards: Array) -> None:
+    """Add `rewards` [k, N] to `total` [N] step by step, so that a return rounds as it does in a serial loop."""
+    if len(rewards) > 4 and len(total) < 256:  # `accumulate` goes down each column, which is slow for many.
+        total[:] = np.add.accumulate(np.concatenate([total[None], rewards]))[-1]
+    else:
+        for row in rewards:
+            total += row
 
 
 class PolicyOutputs:
@@ -101,6 +111,7 @@ class PolicyOutputs:
         self._pickled = {index for index, leaf in enumerate(tree.leaves) if leaf.dtype is None}
         self._actions: dict[int, Array] = {}
         self.extras: dict[Any, Array] = {}
+        self.usual: Array | None = None  #: The actions, if they are one plain array and there are no extras.
 
     def actions(self) -> Any:
         return self._tree.nest([self._actions[index] for index in range(len(self._tree.leaves))])
@@ -115,6 +126,7 @@ class PolicyOutputs:
 
     def store(self, t: int, envs: slice, columns: Sequence[Any], extras: Mapping[Any, Any]) -> None:
         """Keep checked action columns, and check and keep the extras. Storing again overwrites."""
+        self.usual = None
         if t == 0 and envs.start == 0:  # A failed first try must not fix the extras and dtypes of the next.
             self._actions, self.extras = {}, {}
         elif extras.keys() != self.extras.keys():
@@ -136,6 +148,8 @@ class PolicyOutputs:
                     "a row for each env, alike at every step"
                 )
             self._put(self.extras, name, t, envs, array)
+        if self._tree.is_leaf and not self._pickled and not extras:
+            self.usual = self._actions[0]
 
     def _count(self, envs: slice) -> int:
         return len(range(self._shape[1])[envs])

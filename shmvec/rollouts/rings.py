@@ -5,6 +5,7 @@ from typing import NamedTuple
 from shmvec.buffers.ring import Lease, Ring
 from shmvec.buffers.tree import Array
 from shmvec.ipc.descriptors import explain_shortage
+from shmvec.rollouts.turns import Group, Turn, plan_turns
 from shmvec.stepping.stepper import Stepper
 
 # A ring costs every process descriptors. So that a caller can keep any number of rollouts, those
@@ -18,6 +19,7 @@ class RolloutRing(NamedTuple):
     id: int
     ring: Ring
     lease: Lease | None
+    turns: list[Turn]
 
     def hand_out(self, leaf: int) -> Array:
         """A leaf's observations [T, N, ...], as the caller's own. The last slot is not among them."""
@@ -31,7 +33,7 @@ class RingCache:
         self._stepper, self._depth = stepper, horizon + 1
         self._rings: list[RolloutRing] = []
 
-    def take(self) -> RolloutRing:
+    def take(self, groups: list[Group]) -> RolloutRing:
         """A ring that the caller holds no array of. One other free ring is kept; the rest are released."""
         free = [each for each in self._rings if each.lease is None or each.lease.is_free()]
         free.sort(key=lambda each: each.lease is None)
@@ -44,7 +46,8 @@ class RingCache:
         with explain_shortage():
             ring = Ring(self._stepper.obs_tree, self._stepper.num_envs, self._depth)
         lease = Lease(ring) if len(self._rings) < MOST_LENT else None
-        self._rings.append(RolloutRing(self._stepper.add_ring(ring), ring, lease))
+        ring_id = self._stepper.add_ring(ring)
+        self._rings.append(RolloutRing(ring_id, ring, lease, plan_turns(ring_id, ring, groups)))
         return self._rings[-1]
 
     def clear(self) -> None:

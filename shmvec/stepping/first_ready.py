@@ -15,8 +15,7 @@ from shmvec.workers.faults import name_envs
 _Entry = tuple[StepTicket, Array, int]
 
 _CHEAP_NS = 50_000  # A worker whose envs step this fast gains less from a second order than that costs.
-_ORDER_NS = 500_000  # An order that is this long costs next to nothing.
-_SENDS_PER_ESTIMATE = 32
+_SENDS_PER_ESTIMATE = 128  # For each worker.
 
 
 class FirstReady:
@@ -26,7 +25,7 @@ class FirstReady:
         self._stepper, self._group, self._batch_size = stepper, stepper.group, batch_size
         self._entries: list[_Entry] = []  # Oldest first.
         self._pieces = 1 if batch_size == stepper.num_envs else 2  # The orders for all of a worker's envs.
-        self._sends_left = _SENDS_PER_ESTIMATE
+        self._sends_left = _SENDS_PER_ESTIMATE * len(stepper.splits)
         self._counted = np.zeros(2, np.int64)  # Env steps and busy nanoseconds, at the last estimate.
 
     def pending(self) -> Array:
@@ -111,21 +110,13 @@ class FirstReady:
         return missing <= 0
 
     def _choose_pieces(self) -> None:
-        """Cut each worker's envs into orders, by what they have cost of late.
-
-        With two in its queue, a worker has one to run while the caller answers the other. With more, a batch
-        takes envs from all workers, so that the fastest does not run out of work.
-        """
-        stepper = self._stepper
+        """With two orders in its queue, a worker has one to run while the caller answers the other."""
+        splits = self._stepper.splits
         counted = np.sum([link.counters()[:2] for link in self._group.links], axis=0)
         steps, busy_ns = (counted - self._counted).tolist()
-        self._counted, self._sends_left = counted, _SENDS_PER_ESTIMATE * len(stepper.splits)
-        if steps > 0 and self._batch_size < stepper.num_envs:
-            envs = len(stepper.splits[0])
-            worker_ns = busy_ns * envs // steps
-            # A power of two, so that the same groups of envs come round again.
-            pieces = 1 << max((worker_ns // _ORDER_NS).bit_length() - 1, 1)
-            self._pieces = 1 if worker_ns < _CHEAP_NS else min(pieces, envs)
+        self._counted, self._sends_left = counted, _SENDS_PER_ESTIMATE * len(splits)
+        if steps > 0 and self._batch_size < self._stepper.num_envs:
+            self._pieces = 1 if busy_ns * len(splits[0]) < _CHEAP_NS * steps else 2
 
     def _sent(self) -> list[_Entry]:
         """The entries, less the last ones if an interrupt came before they were sent."""
