@@ -95,7 +95,7 @@ class Episodes(NamedTuple):
 
 
 def _add_in_order(total: Array, rewards: Array) -> None:
-    """Add `rewards` [k, N] to `total` [N] step by step, so that a return rounds as it does in a serial loop."""
+    """Add `rewards` [k, N] to `total` [N] step by step, so that a return rounds as in a serial loop."""
     if len(rewards) > 4 and len(total) < 256:  # `accumulate` goes down each column, which is slow for many.
         total[:] = np.add.accumulate(np.concatenate([total[None], rewards]))[-1]
     else:

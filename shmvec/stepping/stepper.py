@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 from shmvec.buffers.records import Rows
 from shmvec.buffers.ring import Ring
 from shmvec.buffers.step_buffers import StepBuffers
-from shmvec.buffers.tree import Array, Tree, shape_of
+from shmvec.buffers.tree import Array
 from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
-from shmvec.envs.spaces import same_space
+from shmvec.envs.spaces import common_tree
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.ipc.process import Child
@@ -27,7 +27,7 @@ from shmvec.workers import rebuilds
 from shmvec.workers.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
 from shmvec.workers.group import WorkerGroup
 from shmvec.workers.options import Options
-from shmvec.workers.protocol import BELL, FORMAT, RING, SLOT, SOME, STEP
+from shmvec.workers.protocol import BELL, FORMAT, SLOT, SOME, STEP, destination
 from shmvec.workers.session import Session
 from shmvec.workers.supervisor import Supervision, Supervisor
 from shmvec.workers.ticket import Request, Ticket
@@ -100,8 +100,8 @@ class Stepper:
     def _lay_out(
         self, equal_spaces: Sequence[str], read_infos: InfoStyle, track_float32: bool, lend: bool
     ) -> None:
-        self.obs_tree = _common_tree(self.specs, "observation", "observation_space" in equal_spaces)
-        self.action_tree = _common_tree(self.specs, "action", "action_space" in equal_spaces)
+        self.obs_tree = common_tree(self.specs, "observation", "observation_space" in equal_spaces)
+        self.action_tree = common_tree(self.specs, "action", "action_space" in equal_spaces)
         self._buffers = StepBuffers(self.obs_tree, self.action_tree, self.num_envs)
         self._actions = self._buffers.actions
         tables = Tables(self._buffers, self.group.schemas, self.autoreset_mode)
@@ -374,39 +374,33 @@ class Stepper:
             self._unread = None
 
     def _ticket(self, order: int, selection: Selection | None, into: Place | None) -> StepTicket:
-        group, reader = self.group, self.reader
+        group = self.group
+        ring, slot = into or (self._free_place() if selection is None else self.scratch)
+        number, order = next(group.numbers), order | destination(ring, slot)
         if selection is None:
-            if into is None:
-                slot = reader.free_slot() if reader.leases else SCRATCH
-                ring, slot = self._renew_ring() if slot is None else (reader.ring_id, slot)
-            else:
-                ring, slot = into
             flag, workers = group.to_all
-            return StepTicket(
-                next(group.numbers), order | flag | ring << RING | slot << SLOT, workers, ALL, slot
-            )
-        ring, slot = into or self.scratch
-        number, workers = next(group.numbers), [share.worker for share in selection.shares]
+            return StepTicket(number, order | flag, workers, ALL, slot)
         self._buffers.marks[selection.env_ids] = number
-        return StepTicket(
-            number, order | SOME | ring << RING | slot << SLOT, workers, selection.env_ids, slot
-        )
+        workers = [share.worker for share in selection.shares]
+        return StepTicket(number, order | SOME, workers, selection.env_ids, slot)
 
     def _share_tickets(self, order: int, selection: Selection) -> list[StepTicket]:
-        order |= BELL | self.reader.ring_id << RING | SCRATCH << SLOT
+        order |= BELL | destination(self.reader.ring_id, SCRATCH)
         numbers, tickets = self.group.numbers, []
-        for share in selection.shares:
-            tickets.append(
-                ticket := StepTicket(next(numbers), order, (share.worker,), share.env_ids, SCRATCH)
-            )
-            if not share.whole:
-                ticket.order |= SOME
-                self._buffers.marks[share.env_ids] = ticket.number
+        for worker, env_ids, _, whole, _ in selection.shares:
+            ticket = StepTicket(next(numbers), order if whole else order | SOME, (worker,), env_ids, SCRATCH)
+            tickets.append(ticket)
+            if not whole:
+                self._buffers.marks[env_ids] = ticket.number
         return tickets
+
+    def _free_place(self) -> Place:
+        slot = self.reader.free_slot()
+        return self._renew_ring() if slot is None else (self.reader.ring_id, slot)
 
     def _use_ring(self, reader: ResultReader) -> None:
         reader.ring_id = self.add_ring(reader.ring)
-        self.reader, self._step_order = reader, STEP | self.group.to_all[0] | reader.ring_id << RING
+        self.reader, self._step_order = reader, STEP | self.group.to_all[0] | destination(reader.ring_id, 0)
 
     def _renew_ring(self) -> Place:
         """Forks have retired its slots. No env is in flight, so it can be replaced."""
@@ -475,23 +469,3 @@ def _spread_options(options: Any, count: int) -> Sequence[Any]:
     if len(options) != count:
         raise ValueError(f"options has {len(options)} entries, but {count} envs are to be reset")
     return options
-
-
-def _common_tree(specs: Sequence[Any], name: str, equal: bool) -> Tree:
-    first = getattr(specs[0], f"{name}_space")
-    tree = Tree(shape_of(first), name)
-    checked = {id(first)}
-    for env, spec in enumerate(specs):
-        if id(space := getattr(spec, f"{name}_space")) in checked:
-            continue
-        checked.add(id(space))
-        if not tree.matches(Tree(shape_of(space), name)):
-            fix = "their shapes and dtypes must agree"
-        elif equal and not same_space(first, space):
-            fix = "they must be equal"
-            if name == "observation":
-                fix += ', unless you use ShmVectorEnv with observation_mode="different"'
-        else:
-            continue
-        raise ShmvecError(f"env {env} has the {name} space {space}, but env 0 has {first}; {fix}")
-    return tree

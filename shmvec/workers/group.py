@@ -8,21 +8,19 @@ import copy
 import functools
 import itertools
 import logging
-import math
 import os
 import time
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from math import inf
 from time import monotonic, perf_counter_ns
 from typing import Any
 
-from shmvec.errors import EnvTimeoutError, WorkerDiedError
+from shmvec.errors import WorkerDiedError
 from shmvec.ipc import linux
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.ipc.spinner import SPIN_NS
 from shmvec.ipc.stopwatch import Stopwatch
-from shmvec.workers import faults
+from shmvec.workers import diagnosis, faults
 from shmvec.workers import protocol as p
 from shmvec.workers.link import SLICE_SECONDS, Common, InlineLink, Link
 from shmvec.workers.protocol import DEPTH, DONE, FAN_OUT, ISSUED, ISSUED_AT, MAILED, QUEUE, RELAY, REQUEST
@@ -62,7 +60,7 @@ class WorkerGroup:
         with explain_shortage():
             self._common = Common(supervisor.codec, linux.open_bell(), relays)
         self.schemas = self._common.schemas
-        self.unclaimed = self._common.replies  #: By number: replies that `replies` has yet to give their ticket.
+        self.unclaimed = self._common.replies  #: By number: replies that no ticket holds yet.
         self._after_restart, self._independent = after_restart, independent
         self._pid = os.getpid()
         self._sending: Ticket | None = None  # Committed with `_others`, and maybe not yet in every queue.
@@ -285,16 +283,7 @@ class WorkerGroup:
 
     def timed_out(self, tickets: Iterable[Ticket], timeout: float) -> Exception | None:
         """The error for those of `tickets` that are not done."""
-        late = {w for each in tickets for w in each.workers if self.links[w].words[DONE] < each.number}
-        ids: list[int] = []
-        for worker in sorted(late):
-            envs, row = self.supervisor.splits[worker], self.links[worker].running_row()
-            ids += envs if row is None else [envs[row]]
-        return (
-            EnvTimeoutError(f"{faults.name_envs(ids)} did not finish within {timeout:g} s", ids)
-            if ids
-            else None
-        )
+        return diagnosis.timed_out(self.links, self.supervisor, tickets, timeout)
 
     def restarts(self) -> int:
         """How many workers have been replaced, and envs rebuilt."""
@@ -344,17 +333,7 @@ class WorkerGroup:
                 log.warning("rebuilding an env (%d of %d): %s", self.restarts(), most, faults.headline(error))
         if link.asleep and self._may_advise:
             self._may_advise = False
-            self._advise(link.asleep)
-
-    def _advise(self, asleep: int) -> None:
-        envs = self.supervisor.splits[-1].stop
-        enough = min(envs, math.ceil(linux.usable_cores() * 100 / max(100 - asleep, 1)))
-        if enough >= 2 * len(self.links):
-            warnings.warn(
-                f"the workers sit idle for {asleep}% of each step, because their envs wait rather than "
-                f"compute. num_workers={enough} would let those waits overlap.",
-                stacklevel=8,
-            )
+            diagnosis.advise_more_workers(self.supervisor, link.asleep)
 
     # Faults
 
@@ -369,31 +348,12 @@ class WorkerGroup:
         dead = self.supervisor.dead()  # First, so that all which the dead have sent is read below.
         for link in self.links:
             if link.is_busy():
-                if link.fault is None:
-                    self._examine(link, link.worker in dead)
+                if link.fault is None and diagnosis.has_failed(link, self.supervisor, link.worker in dead):
+                    self._troubled = True
+                    link.fault = diagnosis.explain(link, self.supervisor, link.worker in dead)
                 self._troubled = self._troubled or link.fault is not None
             elif link.worker in dead:  # It may have died between publishing FINISHED and DONE.
                 link.words[DONE] = link.last_number()
-
-    def _examine(self, link: Link, dead: bool) -> None:
-        supervisor = self.supervisor
-        link.flush()
-        link.wake_again()
-        link.read_mail()
-        option = "start_timeout" if link.words[p.STARTING] else "step_timeout"
-        limit, gone = getattr(supervisor, option), dead or link.hung_up
-        if link.fault is not None or (link.failure is None and not gone and link.silence() <= limit):
-            return
-        self._troubled = True
-        envs, row = supervisor.splits[link.worker], link.running_row()
-        who = supervisor.name(link.worker), envs, envs[row] if envs and row is not None else None
-        if link.failure is not None:
-            link.fault = faults.raised(link.failure, link.codec)
-        elif gone:
-            link.fault = faults.died(*who, *supervisor.autopsy(link.worker, hung=False))
-        else:
-            link.freeze()
-            link.fault = faults.hung(*who, option, limit, supervisor.autopsy(link.worker, hung=True)[1])
 
     def _recover(self) -> None:
         for worker in range(len(self.links)):

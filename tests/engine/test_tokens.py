@@ -6,6 +6,7 @@ import pytest
 
 import shmvec
 from shmvec.workers import link, waiter
+from shmvec.workers.protocol import DEPTH
 from tests.support import counters, eventually
 
 
@@ -25,7 +26,7 @@ def test_steps_are_right_and_tokens_do_not_pile_up(most, monkeypatch):
         pool.reset()
         for step in range(1, 351):
             assert pool.step(np.full(2, step % 7)).obs[:, 2:].tolist() == [[step, step % 7]] * 2
-            assert max(tokens_left(pool)) <= most + 2
+            assert max(tokens_left(pool)) <= (most + DEPTH if most else 2)
 
         for env in range(2):
             pool._stepper.apply(wait_until_the_caller_sleeps, [()], pool._stepper.select([env]))

@@ -84,7 +84,7 @@ def test_a_policy_that_fails_loses_no_step(groups):
 
 @contextlib.contextmanager
 def interrupt_at(line, folders):
-    """Raise KeyboardInterrupt before the so-manyth line that is run in these folders of shmvec."""
+    """Raise KeyboardInterrupt before line number `line` of what is run in these folders of shmvec."""
     lines = itertools.count()
 
     def trace(frame, event, arg):
@@ -106,7 +106,14 @@ def test_an_interrupt_at_any_line_changes_neither_rollouts_nor_statistics():
     def make(num_workers):
         return RolloutCollector(FNS, 2, seed=1, groups=2, normalizer=Normalizer(), num_workers=num_workers)
 
-    files = ["collect/rollout_", "collect/normalizer", "workers/group", "workers/link"]
+    files = [
+        "rollouts/builder",
+        "rollouts/data",
+        "rollouts/rings",
+        "rollouts/normalizer",
+        "workers/group",
+        "workers/link",
+    ]
     with make(0) as calm, make(1) as troubled:
         for line in itertools.count():
             if line % 7 == 0:
