@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=whole_number(1), metavar="N", help="default: one per core")
     add("--worker-threads", type=whole_number(1), default=1, metavar="N", help="for BLAS, torch and the like")
     add("--pin-workers", action="store_true", help="keep each worker on one core")
+    add("--no-accelerate", action="store_true", help="run stock wrappers and envs as they are")
     add("--max-restarts", type=whole_number(0), default=0, metavar="N", help="for each trainer (default: 0)")
     add("--step-timeout", type=duration, metavar="S", help="when a silent worker is hung (default: never)")
     add(
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
         num_workers=args.workers or linux.usable_cores(),
         worker_threads=args.worker_threads,
         pin_workers=args.pin_workers,
+        accelerate=not args.no_accelerate,
         max_restarts=args.max_restarts,
         step_timeout=args.step_timeout,
         start_timeout=args.start_timeout,

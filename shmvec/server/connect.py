@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from gymnasium import Space
 
@@ -14,17 +14,20 @@ from shmvec.server.remote import RemoteSupervisor, ServerBusy
 from shmvec.vector.vector_env import ShmVectorEnv
 from shmvec.workers.options import Autoreset, Options, Restart, check_seconds
 
-VectorEnvT = TypeVar("VectorEnvT")
+if TYPE_CHECKING:
+    from shmvec.vector.driver import Driver
+
+P = ParamSpec("P")
+T = TypeVar("T")
+DriverT = TypeVar("DriverT", bound="Driver")
 
 _LIMITS = ("step_timeout", "max_restarts")
-_SET_BY_SERVER = {field.name for field in dataclasses.fields(Options)} - {*_LIMITS, "restart"} | {
-    "context",
-    "max_concurrency",
-}
+_SET_BY_SERVER = {field.name for field in dataclasses.fields(Options)} - {*_LIMITS, "restart"}
+_GYMNASIUM_START_OPTIONS = {"context", "max_concurrency"}
 _RETRY_SECONDS = 0.05
 
 
-class ConnectOptions(TypedDict, total=False):
+class ShmVectorEnvOptions(TypedDict, total=False):
     """The keywords of `ShmVectorEnv`, and those of `PoolOptions`, that can be given when attaching."""
 
     shared_memory: bool
@@ -38,13 +41,28 @@ class ConnectOptions(TypedDict, total=False):
     restart: Restart
 
 
+class OtherClassOptions(ShmVectorEnvOptions, total=False):
+    """With those of the other classes. No signature can put `wait` among one class's own keywords."""
+
+    batch_size: int | None
+    horizon: int
+    seed: Any
+    groups: int
+    context: bool
+    normalizer: Any
+
+
 @overload
-def connect(name: str, *, wait: float | None = 0, **kwargs: Unpack[ConnectOptions]) -> ShmVectorEnv: ...
+def connect(name: str, *, wait: float | None = 0, **kwargs: Unpack[ShmVectorEnvOptions]) -> ShmVectorEnv: ...
+@overload
+def connect(name: str, front: type[DriverT], *args: Any, wait: float | None, **kwargs: Any) -> DriverT: ...
 @overload
 def connect(
-    name: str, front: Callable[..., VectorEnvT], *args: Any, wait: float | None = 0, **kwargs: Any
-) -> VectorEnvT: ...
-def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None = 0, **kwargs: Any) -> Any:
+    name: str, front: Callable[..., T], *args: Any, wait: float | None, **kwargs: Unpack[OtherClassOptions]
+) -> T: ...
+@overload
+def connect(name: str, front: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs) -> T: ...
+def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: Any = 0, **kwargs: Any) -> Any:
     """Attach to the envs of `shmvec serve --name NAME`. A server has one trainer at a time.
 
     Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset.
@@ -65,7 +83,8 @@ def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: float | None
     """
     base = base_class_name(front)
     options = (kwargs.get("options") or {}) if base == "Driver" else kwargs  # Its keywords are the policy's.
-    if fixed := sorted(_SET_BY_SERVER & options.keys()):
+    refused = _SET_BY_SERVER | _GYMNASIUM_START_OPTIONS if base == "ShmVectorEnv" else _SET_BY_SERVER
+    if fixed := sorted(refused & options.keys()):
         raise UsageError(
             f"{fixed[0]} cannot be chosen when attaching, since the server has started its workers "
             "already; see `shmvec serve --help`"

@@ -22,7 +22,7 @@ from shmvec.errors import ShmvecError
 from shmvec.workers import protocol
 
 FORMAT = "shmvec-server"
-#: Raise it with any change to the requests, to portable.py's tags, or to the meaning of shared memory.
+#: Raise it when a released message, one of portable.py's tags or the meaning of shared memory changes.
 PROTOCOL = 2
 MOST_GREETING_BYTES = 4096
 MOST_ANSWER_BYTES = 1 << 18
@@ -113,10 +113,10 @@ def mismatch(server: Version, trainer: Version) -> str | None:
         problem = "the server and the trainer lay out shared memory differently"
     else:
         return None
-    return f"{problem}; {advice(server, trainer)}"
+    return f"{problem}; {_advice(server, trainer)}"
 
 
-def advice(server: Version, trainer: Version) -> str:
+def _advice(server: Version, trainer: Version) -> str:
     """Which side to upgrade."""
 
     def age(version: Version) -> tuple[int, list[int]]:

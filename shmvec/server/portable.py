@@ -25,7 +25,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from shmvec.buffers.actions import as_array
 from shmvec.envs.block import NoOptions
 from shmvec.errors import ShmvecError
-from shmvec.server import calls
+from shmvec.server import messages
 from shmvec.server.spaces import build_space, describe_space
 
 _LENGTH = struct.Struct("<Q")
@@ -69,25 +69,20 @@ class ServerCodec:
 class TrainerCodec:
     """For a trainer. An env must get exactly what was sent, so a value that cannot be encoded is an error."""
 
-    def __init__(self, offered: Mapping[str, int], advice: str = "") -> None:
-        """`offered` are the server's calls, and `advice` is what to do if it lacks one."""
-        self._offered, self._advice = offered, advice
-
     def dumps(self, value: Any) -> bytes:
-        return _Writer(self._name_or_refuse).payload(value)
+        return _Writer(_name_or_refuse).payload(value)
 
     def loads(self, payload: bytes) -> Any:
         return _Reader(payload, exact=False).value()
 
-    def _name_or_refuse(self, value: Any, _: "_Writer") -> Any:
-        if not (isinstance(value, types.FunctionType) and (name := calls.name_of(value))):
-            raise TypeError(
-                f"{reprlib.repr(value)}, a {type(value).__qualname__}, cannot be sent to a server's envs, "
-                "since no code crosses; send numbers, strings, arrays, spaces and containers of those"
-            )
-        if self._offered.get(name) != calls.arity_of(name):
-            raise ShmvecError(f"the server does not have the call {name!r} in this form; {self._advice}")
-        return ["call", name]
+
+def _name_or_refuse(value: Any, _: "_Writer") -> Any:
+    if isinstance(value, types.FunctionType) and (message := messages.message_for(value)):
+        return ["message", message]
+    raise TypeError(
+        f"{reprlib.repr(value)}, a {type(value).__qualname__}, cannot be sent to a server's envs, "
+        "since no code crosses; send numbers, strings, arrays, spaces and containers of those"
+    )
 
 
 def _approximate(value: Any, writer: "_Writer") -> Any:
@@ -203,7 +198,7 @@ class _Reader:
         return build(*parts)
 
     read_dtype = staticmethod(descr_to_dtype)
-    read_call = staticmethod(calls.function_of)
+    read_message = staticmethod(messages.handler_of)
     read_foreign = Foreign
 
     def read_integer(self, digits: str) -> int:

@@ -9,16 +9,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from shmvec.envs.block import EnvSpec
+from shmvec.envs.block import AcceleratedSpec, EnvSpec
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
 from shmvec.pickling.codec import Codec
 from shmvec.server import folder, handshake
+from shmvec.server.client_session import DEATHS, shm_identity
 from shmvec.server.handshake import Answer, Greeting, Version
 from shmvec.server.portable import TrainerCodec
-from shmvec.server.requests import DEATHS, shm_identity
 from shmvec.workers import faults
 from shmvec.workers.link import Wiring
 from shmvec.workers.options import check_seconds
@@ -73,6 +73,12 @@ def _gone(name: str) -> str:
     return f"the server {name!r} has shut down, died or hung up; see its log, and start it again if need be"
 
 
+def _build_spec(fields: Sequence[Any], accelerated: tuple[str, ...]) -> EnvSpec:
+    spec = AcceleratedSpec(*fields)
+    spec.accelerated = accelerated
+    return spec
+
+
 class RemoteSupervisor:
     """A `Supervision`. Closing it only hangs up: the envs stay loaded."""
 
@@ -82,7 +88,7 @@ class RemoteSupervisor:
         self._name, self._channel = name, Channel(connection)
         self._tags = itertools.count(1)
         self._dead: list[int] = []
-        self.codec: Codec = TrainerCodec({})
+        self.codec: Codec = TrainerCodec()
         try:
             if problem := handshake.mismatch(answer.version, Version.own()):
                 raise ShmvecError(f"cannot attach to {name!r}: {problem}")
@@ -97,12 +103,11 @@ class RemoteSupervisor:
             self.close()
             raise
         self.splits: list[range] = served["splits"]
-        self.specs = [EnvSpec(*spec) for spec in served["specs"]]
+        self.specs = list(map(_build_spec, served["specs"], served["accelerated"]))
         self.kind: str = served["kind"]
         self.restarts = [0] * len(self.splits)
         self.step_timeout = check_seconds("step_timeout", served["step_timeout"])
-        self.codec = TrainerCodec(served["calls"], handshake.advice(answer.version, Version.own()))
-        self.start_timeout = check_seconds("start_timeout", served.get("start_timeout"))
+        self.start_timeout = check_seconds("start_timeout", served["start_timeout"])
         self.max_restarts = int(served["max_restarts"])
         self._pids: list[int | None] = served["pids"]
 
@@ -113,8 +118,8 @@ class RemoteSupervisor:
         return f"worker {worker}"
 
     def attach(self, worker: int) -> Wiring:
-        semaphores, (channel, control) = self._ask("attach", worker)
-        return Wiring(Channel.adopt(channel), control, semaphores)
+        reply, (channel, control) = self._ask("attach", worker=worker)
+        return Wiring(Channel.adopt(channel), control, reply["semaphores"])
 
     def listen(self, worker: int) -> None:
         """Its workers' log records go to the server."""
@@ -125,12 +130,15 @@ class RemoteSupervisor:
         return self._dead
 
     def autopsy(self, worker: int, hung: bool) -> tuple[int | None, str]:
-        exitcode, stack = self._ask("autopsy", worker, hung)[0]
-        return exitcode, stack
+        reply, _ = self._ask("autopsy", worker=worker, hung=hung)
+        return reply["exitcode"], reply["stack"]
 
     def restart(self, worker: int, generation: int, reason: str, rebuilds: int) -> bool:
-        pid = self._ask("restart", worker, generation, reason, self.max_restarts - rebuilds)[0]
-        if pid is not None:
+        left = self.max_restarts - rebuilds
+        reply, _ = self._ask(
+            "restart", worker=worker, generation=generation, reason=reason, max_restarts=left
+        )
+        if (pid := reply["pid"]) is not None:
             self._pids[worker], self.restarts[worker] = pid, generation
             log.warning("the server %r has restarted worker %d: %s", self._name, worker, reason)
         return pid is not None
@@ -141,17 +149,17 @@ class RemoteSupervisor:
     def close(self, timeout: float | None = None) -> None:
         self._channel.close()
 
-    def _ask(self, request: str, *arguments: Any) -> tuple[Any, Sequence[Descriptor]]:
+    def _ask(self, request: str, **fields: Any) -> tuple[dict[str, Any], Sequence[Descriptor]]:
         tag = next(self._tags)
         with contextlib.suppress(ChannelClosed):  # Listening will tell.
-            self._channel.send(Message(tag, self.codec.dumps((request, arguments))))
+            self._channel.send(Message(tag, self.codec.dumps((request, fields))))
         # Other tags answer requests that an interrupt cut short.
         while (message := self._hear()) is None or abs(message.tag) != tag:
             if message is None and not wait_readable([self._channel], handshake.GREETING_SECONDS):
                 ask_status(self._name)  # Envs may take minutes to load, but only while the server lives.
         reply = self.codec.loads(message.payload)
         if message.tag < 0:
-            error, worker_traceback = reply
+            error, worker_traceback = reply["error"], reply["traceback"]
             error.__cause__ = faults.WorkerTraceback(worker_traceback) if worker_traceback else None
             raise faults.StartFailed(error)
         return reply, message.descriptors

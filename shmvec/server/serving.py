@@ -14,8 +14,8 @@ import numpy as np
 
 from shmvec.ipc.channel import ChannelClosed, wait_readable
 from shmvec.server import folder
+from shmvec.server.client_session import ClientSession
 from shmvec.server.listener import Listener, Trainer
-from shmvec.server.requests import ClientSession
 from shmvec.server.served_workers import ServedWorkers
 from shmvec.workers import faults
 from shmvec.workers.factories import Factory

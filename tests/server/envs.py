@@ -183,3 +183,7 @@ class Museum(Walk):
     def __init__(self):
         super().__init__()
         self.exhibits = every_space(), every_value(), Mission()
+
+
+def clipped_pendulum():
+    return gym.wrappers.ClipAction(gym.make("Pendulum-v1"))

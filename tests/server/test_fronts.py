@@ -9,7 +9,7 @@ import pytest
 
 import shmvec
 from shmvec.server.remote import ask_status
-from tests.server.envs import Walk, Weather
+from tests.server.envs import Walk, Weather, clipped_pendulum
 from tests.server.support import assert_equals_a_serial_run, serving
 from tests.support import assert_same
 from tests.vector.agent_envs import Relay
@@ -100,3 +100,15 @@ def test_pettingzoo_envs_are_served_to_a_multi_agent_vec_env(tmp_path):
         shmvec.MultiAgentVecEnv([Relay] * 4, num_workers=0) as owned,
     ):
         assert_same(run(attached), run(owned))
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-accelerate",)])
+def test_a_server_accelerates_unless_told_not_to(tmp_path, flags):
+    with (
+        serving(tmp_path, "clip", *flags, env="tests.server.envs:clipped_pendulum"),
+        shmvec.connect("clip") as envs,
+    ):
+        assert ("ClipAction" in envs.stats()["accelerated"]) == (not flags)
+        with pytest.raises(shmvec.UsageError, match="accelerate cannot be chosen"):
+            shmvec.connect("clip", accelerate=False)
+        assert_equals_a_serial_run(envs, seed=0, make=clipped_pendulum)

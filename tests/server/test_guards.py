@@ -12,7 +12,7 @@ import shmvec
 from shmvec.cli.main import main
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message
-from shmvec.server import calls, folder, handshake, remote
+from shmvec.server import folder, handshake, messages, remote
 from shmvec.server.handshake import Greeting, Version
 from shmvec.server.listener import Listener
 from shmvec.server.portable import TrainerCodec
@@ -132,10 +132,10 @@ def test_bad_greetings_are_refused_and_the_server_carries_on(walk):
         assert_still_serves()
 
 
-@pytest.mark.parametrize("payload", [b"", b"\0" * 9, ("dance", ()), ("attach", (9,))])
+@pytest.mark.parametrize("payload", [b"", b"\0" * 9, ("dance", {}), ("attach", {"worker": 9})])
 def test_a_trainer_that_talks_nonsense_is_dropped(walk, payload):
     with contextlib.closing(Channel(remote.greet("walk", "attach")[0])) as channel:
-        channel.send(Message(1, payload if isinstance(payload, bytes) else TrainerCodec({}).dumps(payload)))
+        channel.send(Message(1, payload if isinstance(payload, bytes) else TrainerCodec().dumps(payload)))
         with pytest.raises(ChannelClosed):
             channel.receive()
     assert_still_serves()
@@ -161,12 +161,11 @@ def test_a_mismatch_says_which_side_to_upgrade(walk, monkeypatch, change, advice
     assert remote.ask_status("walk")["protocol"] == 2
 
 
-def test_a_later_release_can_attach_and_is_told_of_calls_that_the_server_lacks(walk, monkeypatch):
+def test_a_later_release_can_attach_and_is_told_of_messages_that_the_server_lacks(walk, monkeypatch):
     monkeypatch.setattr(handshake, "__version__", "9.0")
-    monkeypatch.setitem(calls._NAMES, "shmvec.envs.access:get", "peek")
-    monkeypatch.setitem(calls._HOMES, "peek", "shmvec.envs.access:get")
+    monkeypatch.setitem(messages._MESSAGES, "shmvec.envs.access:get", "peek")
     with shmvec.connect("walk", shmvec.Pool) as pool:
-        with pytest.raises(shmvec.ShmvecError, match=r"the call 'peek' .* upgrade shmvec on the server"):
+        with pytest.raises(shmvec.ShmvecError, match=r"the message 'peek'; upgrade shmvec on the server"):
             pool.get_attr("pause")
         assert pool.call("echo", 1) == [1] * 4
     later = json.loads(handshake.pack(Greeting(Version.own(), "status", "x"))) | {"colour": "red"}

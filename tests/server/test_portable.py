@@ -1,5 +1,6 @@
 import collections
 import copy
+import inspect
 import struct
 import sys
 import types
@@ -14,13 +15,13 @@ from hypothesis.extra import numpy as arrays
 
 import shmvec
 from shmvec.envs.block import NoOptions
-from shmvec.server import calls
+from shmvec.server import messages
 from shmvec.server.portable import Foreign, ServerCodec, TrainerCodec
 from shmvec.workers import faults
 from tests.server import envs
 from tests.support import assert_same
 
-SERVER, TRAINER = ServerCodec(), TrainerCodec(calls.offered())
+SERVER, TRAINER = ServerCodec(), TrainerCodec()
 
 LEAVES = (
     st.none()
@@ -154,12 +155,21 @@ def test_a_tag_of_a_later_release_says_to_upgrade():
         TRAINER.loads(payload('["quaternion",1]'))
 
 
-def test_each_call_crosses_by_name_if_its_form_agrees():
-    for name, arity in calls.offered().items():
-        function = calls.function_of(name)
-        assert to_server(function) is function
-        with pytest.raises(shmvec.ShmvecError, match=f"the call '{name}' in this form; upgrade"):
-            TrainerCodec({name: arity - 1}, "upgrade").dumps(function)
+# How many values each message carries. These are the protocol: to change one, add a message.
+MESSAGES = {
+    "configure": 5, "add_ring": 2, "drop_ring": 1, "restore": 1, "set_relays": 0, "keep_options": 2,
+    "apply": 3, "enable_rebuilds": 1, "apply_and_keep": 4, "get": 1, "has": 1, "is_wrapped": 1, "call": 3,
+    "call_or_get": 3, "set_on_owner": 2, "set_on_owner_or_outermost": 2, "set_on_outermost": 2, "wrap": 1,
+    "as_flat": 0, "as_embodied": 0, "embodied_specs": 0, "on_parallel_env": 2, "prefetch": 3, "trace": 2,
+}  # fmt: skip
+
+
+def test_each_message_crosses_by_name_and_carries_what_it_always_has():
+    handlers = {message: messages.handler_of(message) for message in messages.HANDLERS}
+    assert all(to_server(handler) is handler for handler in handlers.values())
+    assert {
+        message: len(inspect.signature(each).parameters) - 1 for message, each in handlers.items()
+    } == MESSAGES
 
 
 def test_whatever_converts_to_an_array_reaches_the_trainer_as_one():

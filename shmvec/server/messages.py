@@ -1,17 +1,20 @@
-"""The functions that a trainer may have the server's workers run.
+"""The messages that a trainer may send to a server's workers, and what handles each on this side.
 
-No code crosses between the two environments. A call names a function, and the worker runs its own copy.
+No code crosses between the two environments. Where a pool would send a function, a trainer sends the name of
+a message. The names and what each carries are the protocol; the handlers may be moved and renamed.
 """
 
 import functools
-import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-#: The names are part of the protocol, while the functions may move. Add a name rather than change what
-#: one does: the server lists its names, so a newer trainer can tell that one is missing.
-_HOMES = {
+from shmvec._version import __version__
+from shmvec.errors import ShmvecError
+
+#: To change what a released message carries, add one with a new name: an older server then says that it
+#: lacks it. Handlers are imported when first needed, so that a worker loads only what its trainer uses.
+HANDLERS = {
     "configure": "shmvec.workers.session:Session.configure",
     "add_ring": "shmvec.workers.session:Session.add_ring",
     "drop_ring": "shmvec.workers.session:Session.drop_ring",
@@ -37,23 +40,18 @@ _HOMES = {
     "prefetch": "shmvec.vector.prefetch:_start",
     "trace": "shmvec.stepping.trace:_join",
 }
-_NAMES = {home: name for name, home in _HOMES.items()}
+_MESSAGES = {handler: message for message, handler in HANDLERS.items()}
 
 
-def name_of(function: Callable[..., Any]) -> str | None:
-    return _NAMES.get(f"{function.__module__}:{function.__qualname__}")
-
-
-@functools.cache
-def function_of(name: str) -> Callable[..., Any]:
-    return pkgutil.resolve_name(_HOMES[name])  # type: ignore[no-any-return]
+def message_for(handler: Callable[..., Any]) -> str | None:
+    return _MESSAGES.get(f"{handler.__module__}:{handler.__qualname__}")
 
 
 @functools.cache
-def arity_of(name: str) -> int:
-    """How many arguments it takes. They are all passed by position."""
-    return len(inspect.signature(function_of(name)).parameters)
-
-
-def offered() -> dict[str, int]:
-    return {name: arity_of(name) for name in _HOMES}
+def handler_of(message: str) -> Callable[..., Any]:
+    if message not in HANDLERS:
+        raise ShmvecError(
+            f"the server has shmvec {__version__}, which does not know the message {message!r}; "
+            "upgrade shmvec on the server, and restart it"
+        )
+    return pkgutil.resolve_name(HANDLERS[message])  # type: ignore[no-any-return]
