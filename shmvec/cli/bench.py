@@ -7,10 +7,10 @@ import importlib.util
 from pathlib import Path
 
 from shmvec.bench.lineup import LABELS, SB3, describe_machine, installed_versions, run_lineup, summary
+from shmvec.bench.plan import make_plan
 from shmvec.bench.sizing import other_load, probe
 from shmvec.cli import bench_view
-from shmvec.cli.arguments import duration, output_file, whole_number
-from shmvec.cli.bench_plan import make_plan
+from shmvec.cli.arguments import BadUsage, duration, output_file, whole_number
 from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
 from shmvec.cli.report import Report, progress
 from shmvec.errors import ShmvecError
@@ -31,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    if args.num_envs and (args.workers or 0) > args.num_envs:
+        raise BadUsage(f"--workers {args.workers} is more than the {args.num_envs} envs; each needs an env")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise ShmvecError("--plot needs matplotlib, which is the `plot` extra: pip install matplotlib")
     fn = load_gymnasium_factory(args.env)

@@ -6,10 +6,9 @@ import pytest
 
 from shmvec.bench.lineup import LABELS, SB3
 from shmvec.bench.measure import PAUSE_SECONDS
+from shmvec.bench.plan import make_plan
 from shmvec.bench.sizing import EnvCost
 from shmvec.cli import bench, bench_view
-from shmvec.cli.arguments import BadUsage
-from shmvec.cli.bench_plan import make_plan
 from shmvec.cli.loading import load_factory
 from shmvec.cli.main import main
 from shmvec.cli.report import Report
@@ -85,6 +84,7 @@ def test_table_shows_every_row_and_advises(finished, monkeypatch, capsys, faster
         (["CartPole-v1", "--plot", "no/such/a.png"], 2, "does not exist"),
         (["CartPole-v1", "--plot", "a.txt"], 2, ".png"),
         (["CartPole-v1", "--trace", "."], 2, "is a folder"),
+        (["CartPole-v1", "--num-envs", "2", "--workers", "3"], 2, "--workers 3 is more than the 2 envs"),
         ([], 2, "ENV"),
     ],
 )
@@ -157,5 +157,3 @@ def test_contenders_that_would_swamp_the_machine_are_skipped():
 def test_what_cannot_work_is_refused():
     with pytest.raises(ShmvecError, match=r"GiB.*smaller --num-envs"):
         plan(num_envs=10**9)
-    with pytest.raises(BadUsage, match="--workers 3 is more than the 2 envs"):
-        plan(num_envs=2, workers=3)

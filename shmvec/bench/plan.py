@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from shmvec.bench.lineup import SB3
 from shmvec.bench.measure import PAUSE_SECONDS, ROUNDS, SLICE_SECONDS
 from shmvec.bench.sizing import EnvCost
-from shmvec.cli.arguments import BadUsage
 from shmvec.errors import ShmvecError
 
 _START_SECONDS = 5.0  # What building all contenders' envs may take by default.
@@ -60,8 +59,6 @@ def make_plan(
         unit = workers or cores  # An even split.
         most = max(64 // unit, 2 if workers is None else 1) * unit
         num_envs = next(filter(affordable, range(most, 0, -unit)), workers or min(cores, 2))
-    if workers is not None and workers > num_envs:
-        raise BadUsage(f"--workers {workers} is more than the {num_envs} envs; each worker needs an env")
 
     skipped = {}
     if num_envs > _MOST_PROCESSES:
