@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from shmvec.datasets.fragment import Fragment as Fragment
     from shmvec.datasets.reader import DatasetReader as DatasetReader
     from shmvec.datasets.writer import DatasetWriter as DatasetWriter
+    from shmvec.envs.batched.factory import batched as batched
     from shmvec.envs.index import env_index as env_index
     from shmvec.episodes.episode import Episode as Episode
     from shmvec.episodes.evaluator import ParameterEvaluator as ParameterEvaluator
@@ -82,6 +83,7 @@ _HOMES = {
     "Worker": "workerset.worker",
     "WorkerDiedError": "errors",
     "WorkerSet": "workerset.worker_set",
+    "batched": "envs.batched.factory",
     "connect": "server.connect",
     "env_index": "envs.index",
     "gae": "compiled.gae",

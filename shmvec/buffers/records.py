@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.buffers.infos import merge_infos
-from shmvec.buffers.schema import ODD, Form, Schema, dissect, field_of
+from shmvec.buffers.schema import ODD, Form, Schema, dissect, field_of, row_form
 from shmvec.buffers.tree import Array
 
 #: `ALL`, or an integer array of envs.
@@ -53,6 +53,7 @@ class RecordWriter:
         self._flat: dict[tuple[Any, ...], tuple[Schema, _Shortcut]] = {}
         self._shortcuts: list[_Shortcut] = [(0, [])] * len(ids)  # For the last flat dict of each row.
         self._zeros = bytes(ids.nbytes)
+        self._columns: dict[Form, tuple[int, list[Array]]] = {}  # The schema's id, and a view of each field.
 
     def clear(self) -> None:
         """Record empty dicts for all. Not writing what is there leaves the cache line with its readers."""
@@ -91,6 +92,29 @@ class RecordWriter:
                 except ValueError:  # A huge int.
                     pass
             self._write_dict(row, value)
+
+    def write_columns(self, rows: Rows, columns: Any) -> bool:
+        """Record a value for each of `rows`, from an array [n, ...] or nested dicts of such arrays.
+
+        Returns False, having done nothing, unless all are plain numbers that fit in a row.
+        """
+        if type(columns) is dict and not columns:
+            self.ids[rows] = 0
+            return True
+        leaves: list[Array] = []
+        form = row_form(columns, leaves)
+        if form not in self._columns:
+            if form is None or len(self._schemas) >= _MOST_SCHEMAS or Schema(form).struct.size > self._width:
+                return False
+            views, offset = [], 0
+            for leaf in leaves:
+                views.append(_column(self._data, offset, leaf.dtype, leaf.shape[1:]))
+                offset += views[-1][0].nbytes
+            self._columns[form] = self._schema(form).id, views
+        self.ids[rows], views = self._columns[form]
+        for view, leaf in zip(views, leaves, strict=True):
+            view[rows] = leaf
+        return True
 
     def as_arrays(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, Array]:
         """For writing arrays in bulk: the entry for `ids`, and the rows uint8 [k, width] for their bytes."""

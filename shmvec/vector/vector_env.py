@@ -23,6 +23,19 @@ from shmvec.workers.options import Autoreset, PoolOptions, check_integer, check_
 _IDLE = AsyncState.DEFAULT
 
 
+class ShmVectorEnvOptions(PoolOptions, total=False):
+    """Every keyword of `ShmVectorEnv`, as `make_vec` takes them."""
+
+    shared_memory: bool
+    copy: bool
+    context: str | None
+    daemon: bool
+    worker: None
+    observation_mode: str | tuple[Space[Any], Space[Any]]
+    autoreset_mode: Autoreset
+    max_concurrency: int | None
+
+
 class ShmVectorEnv(StepperOwner, VectorEnv):
     """A `gymnasium.vector.VectorEnv` with the arguments and methods of `AsyncVectorEnv`.
 

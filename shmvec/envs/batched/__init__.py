@@ -1,0 +1,1 @@
+"""Envs that are batched natively: a `gymnasium.vector.VectorEnv` or an EnvPool inside a worker."""
