@@ -1,5 +1,6 @@
 """What mypy makes of a user's script."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import typing
 
 import pytest
 
+from shmvec.vector.vector_env import ShmVectorEnv, ShmVectorEnvOptions
 from shmvec.workers.options import Options, PoolOptions
 from tests.support import ROOT
 
@@ -42,7 +44,10 @@ Pool(fns, worker_environ=lambda index: {"A": str(index)}, autoreset_mode=Pool(fn
 shmvec.ShmVectorEnv(fns, context="spawn", autoreset_mode=gym.vector.AutoresetMode.SAME_STEP, num_workers=2)
 shmvec.ShmVecEnv(fns, "fork", num_workers=2)
 shmvec.make_vec("Pendulum-v1", 8, vector_kwargs={"num_workers": 2}, g=3.7)
+shmvec.make_vec("CartPole-v1", 8, "vector_entry_point", vector_kwargs={"autoreset_mode": "SameStep"})
+shmvec.make_vec("CartPole-v1", vectorization_mode=gym.VectorizeMode.ASYNC, vector_kwargs={"context": "fork"})
 shmvec.Driver(fns, options={"num_workers": 2}, mode="train")
+Pool(shmvec.batched(lambda n: gym.make_vec("CartPole-v1", n), 8))
 shmvec.MultiAgentVecEnv(fns, autoreset_mode="NextStep").as_vector_env().alive
 shmvec.connect("sim", wait=30, autoreset_mode="SameStep", max_restarts=1, restart="env").single_action_space
 shmvec.connect("sim", Pool, batch_size=4).recv()
@@ -64,6 +69,11 @@ shmvec.MultiAgentVecEnv(fns, num_worker=4)  # rejected
 shmvec.RolloutCollector(fns, 8, num_worker=4)  # rejected
 shmvec.EpisodeSampler(make, policy, num_worker=4)  # rejected
 shmvec.ParameterEvaluator(make, num_worker=4)  # rejected
+shmvec.make_vec("Pendulum-v1", vector_kwargs={"num_worker": 4})  # rejected
+shmvec.make_vec("Pendulum-v1", vector_kwargs={"autoreset_mode": "samestep"})  # rejected
+shmvec.make_vec("Pendulum-v1", vectorization_mode="asynch")  # rejected
+shmvec.Driver(fns, options={"num_worker": 4})  # rejected
+shmvec.Driver(fns, options={"num_workers": "4"})  # rejected
 shmvec.connect("sim", num_workers=4)  # rejected
 WorkerSet(creator, policy, num_workers=2, backend="rey")  # rejected
 WorkerSet(creator, policy, num_workers=2, batch_mode="whole")  # rejected
@@ -73,6 +83,11 @@ WorkerSet(creator, policy, num_workers=2, pin_workers=True)  # rejected
 
 def test_the_typed_options_are_those_that_are_parsed():
     assert typing.get_type_hints(PoolOptions).keys() == typing.get_type_hints(Options).keys()
+
+
+def test_the_typed_vector_kwargs_are_the_keywords_of_the_class():
+    keywords = inspect.signature(ShmVectorEnv).parameters.keys() - {"env_fns", "options"}
+    assert ShmVectorEnvOptions.__optional_keys__ == keywords | PoolOptions.__optional_keys__
 
 
 def test_mypy_rejects_mistakes_and_accepts_the_examples(tmp_path):

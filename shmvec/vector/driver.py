@@ -16,6 +16,7 @@ from shmvec.errors import ShmvecError, UsageError
 from shmvec.stepping.owner import StepperOwner
 from shmvec.stepping.results import Tables
 from shmvec.vector.wrapping import wrapping_stepper
+from shmvec.workers.options import PoolOptions
 from shmvec.workers.supervisor import Supervision
 
 Policy = Callable[..., tuple[Any, Mapping[str, Any], Mapping[str, Any]]]
@@ -52,7 +53,7 @@ class Driver(StepperOwner):
         make_env_fns: Iterable[Callable[[], Any]],
         parallel: bool = True,
         *,
-        options: Mapping[str, Any] | None = None,
+        options: PoolOptions | None = None,
         **kwargs: Any,
     ) -> None:
         self.parallel, self.kwargs = parallel, kwargs
