@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO with large batches, end to end, on ShmVecEnv and on SB3's own VecEnvs.
 
-A turn is one rollout and its update. The exit status is 1 unless ShmVecEnv is the fastest.
+A turn is one rollout and its update. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ VEC_ENVS = {
     "DummyVecEnv": DummyVecEnv,
     "ShmVecEnv": ShmVecEnv,
 }
+#: How many times as fast ShmVecEnv should be, where that is more than 1.
+TARGETS = {("cheetah", "DummyVecEnv"): 1.2}
 MINIBATCHES = EPOCHS = 4
 
 
@@ -58,15 +60,17 @@ def main(argv: list[str] | None = None) -> int:
         torch.set_num_threads(args.threads)
 
     results = measure(args.workload, args)
-    ratios = {name: results.ratio("ShmVecEnv", name) for name in VEC_ENVS if name != "ShmVecEnv"}
-    rows = [[name, results.rate(name), ratio, verdict(ratio.median > 1)] for name, ratio in ratios.items()]
-    rows.append(["ShmVecEnv", results.rate("ShmVecEnv"), "", ""])
+    rows = []
+    for name in [name for name in VEC_ENVS if name != "ShmVecEnv"]:
+        ratio, target = results.ratio("ShmVecEnv", name), TARGETS.get((args.workload, name), 1)
+        rows.append([name, results.rate(name), ratio, target, verdict(ratio.median >= target)])
+    rows.append(["ShmVecEnv", results.rate("ShmVecEnv"), "", "", ""])
     print(hardware(describe_machine()))
     print(
         f"{args.workload}, {args.envs} envs x {args.horizon} steps, {torch.get_num_threads()} torch threads\n"
     )
-    print(markdown(["PPO on", "steps/s (quartiles)", "ShmVecEnv, times as fast", "above 1"], rows))
-    return int(any(ratio.median <= 1 for ratio in ratios.values()))
+    print(markdown(["PPO on", "steps/s (quartiles)", "ShmVecEnv, times as fast", "target", ""], rows))
+    return int(any(row[-1] == verdict(False) for row in rows))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ _LIBC.sem_close.argtypes = [ctypes.c_void_p]
 _LIBC.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 _MFD_CLOEXEC, _MAP_FIXED = 1, 0x10
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
+_PF_FORKNOEXEC = 0x40
 _TIMESPEC = struct.Struct("ll")
 
 SHM_DIR = "/dev/shm"
@@ -163,6 +164,12 @@ def adopting_orphans(function: Callable[[], None]) -> None:
 def thread_count() -> int:
     """The threads of this process, those that native libraries started included."""
     return len(os.listdir("/proc/self/task"))
+
+
+def is_fork() -> bool:
+    """Whether this process was forked, and still runs its parent's program."""
+    flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    return bool(int(flags) & _PF_FORKNOEXEC)
 
 
 def open_files() -> dict[int, str]:
