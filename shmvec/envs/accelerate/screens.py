@@ -1,0 +1,88 @@
+"""Keeps ALE from rendering the screens that nobody will look at."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from shmvec.envs.accelerate.known import Known
+
+_SB3 = "stable_baselines3.common"
+_WRAPPER_STEP = "gymnasium.core:Wrapper.step"
+
+EMULATORS = [
+    Known("ale_py.env:AtariEnv", ["step", "_get_obs", "_get_info"], ["37a42ab517b3"]),
+    Known("shimmy.atari_env:AtariEnv", ["step", "_get_obs", "_get_info"], ["252eb15f1c3c"]),
+]
+#: These read the observations of their first steps only.
+CHECKERS = [
+    Known("gymnasium.wrappers.common:PassiveEnvChecker", ["step"], ["1a7b56dcc4f9"]),
+    Known("gymnasium.wrappers.env_checker:PassiveEnvChecker", ["step"], ["53d700dae02d"]),
+]
+#: Wrappers whose `step` hands on the observation, and neither reads nor keeps it.
+RELAYS = [
+    Known("gymnasium.wrappers.common:OrderEnforcing", ["step", _WRAPPER_STEP], ["8f7721bc8d75"]),
+    Known("gymnasium.wrappers.common:RecordEpisodeStatistics", ["step", _WRAPPER_STEP], ["5c95a031ff6d"]),
+    Known("gymnasium.wrappers.common:TimeLimit", ["step"], ["c380e3a27129"]),
+    Known("gymnasium.wrappers.order_enforcing:OrderEnforcing", ["step"], ["334cef96abba"]),
+    Known("gymnasium.wrappers.record_episode_statistics:RecordEpisodeStatistics", ["step"], ["07ad2fe154b6"]),
+    Known("gymnasium.wrappers.time_limit:TimeLimit", ["step"], ["804d676bad12"]),
+    Known(f"{_SB3}.atari_wrappers:ClipRewardEnv", ["step", "reward"], ["80dd46589e1f"]),
+    Known(f"{_SB3}.atari_wrappers:EpisodicLifeEnv", ["step"], ["0ae81d8dd512"]),
+    Known(f"{_SB3}.atari_wrappers:FireResetEnv", ["step"], ["304338c60c07"]),
+    Known(f"{_SB3}.atari_wrappers:NoopResetEnv", ["step"], ["304338c60c07"]),
+    Known(f"{_SB3}.atari_wrappers:StickyActionEnv", ["step"], ["f5ac5642affd"]),
+    Known(f"{_SB3}.monitor:Monitor", ["step"], ["f71b2592560d"]),
+]
+
+
+def without_screens(layer: Any, beneath: list[Any]) -> Callable[..., Any]:
+    """Gives `call(function, *args)`, for steps of `layer.env` whose observations `layer` throws away.
+
+    During the call ALE's observations are None, but only if no layer in between could tell.
+    """
+    if not (
+        beneath
+        and _is_any(beneath[-1], EMULATORS)
+        and all(_is_any(relay, RELAYS + CHECKERS) for relay in beneath[:-1])
+    ):
+        return _call
+    emulator = vars(beneath[-1])
+    checkers = [vars(relay) for relay in beneath if _is_any(relay, CHECKERS)]
+    links = [(outer, inner, vars(inner).get("step")) for outer, inner in pairwise([layer, *beneath])]
+
+    def is_unwatched() -> bool:
+        for outer, inner, step in links:  # Layers may have been added or patched since.
+            if outer.env is not inner or inner.__dict__.get("step") is not step:
+                return False
+        for checker in checkers:
+            if not (checker["checked_step"] and checker.get("checked_data_reuse", True)):
+                return False
+        return (
+            "_get_obs" not in emulator
+            and "_get_info" not in emulator
+            and emulator["_obs_type"] in ("rgb", "grayscale")
+            and not emulator.get("sound_obs")
+        )
+
+    def call(function: Callable[..., Any], *args: Any) -> Any:
+        if not is_unwatched():
+            return function(*args)
+        try:
+            emulator["_get_obs"] = _nothing
+            return function(*args)
+        finally:
+            emulator.pop("_get_obs", None)
+
+    return call
+
+
+def _is_any(layer: Any, classes: list[Known]) -> bool:
+    return any(stock.matches(layer) for stock in classes)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def _nothing() -> None:
+    return None
