@@ -116,9 +116,10 @@ class RolloutCollector(EnvOwner):
             options: One dict for each env's `reset`, or a list with an entry for each env.
         """
         stepper = self._stepper
+        stepper.check_reset(seed, options, None)
+        self._state = self._finished = None  # First, since `settle` drops what a rollout's steps have sent.
         stepper.group.settle()
         ticket = stepper.prepare_reset(seed, options, into=stepper.scratch)
-        self._state = self._finished = None
         stepper.group.send(ticket)
         stepper.wait(ticket)
         self._state = Start.after_reset(stepper, stepper.reader.read(SCRATCH, ALL)[0])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.buffers.tree import Array
-from shmvec.errors import UsageError
+from shmvec.errors import ShmvecError, UsageError
 from shmvec.stepping.results import SCRATCH, Batch
 from shmvec.stepping.selection import Selection, bit_mask
 from shmvec.stepping.stepper import Stepper, StepTicket
@@ -90,6 +90,8 @@ class FirstReady:
             if wanted and group.links[ticket.workers[0]].done >= ticket.number:
                 if ticket.replies is not None or ticket.number in group.unclaimed:
                     self._stepper.take_in(ticket)
+                if ticket.failed:  # `take_in` raises that only once, and the rows are half written.
+                    raise ShmvecError(f"{name_envs(env_ids.tolist())}: a step was cut short; reset the envs")
                 if len(env_ids) > wanted:
                     env_ids, left = env_ids[:wanted], env_ids[wanted:]
                     rest.append((ticket, left, held & ~bit_mask(env_ids)))

@@ -383,15 +383,13 @@ class WorkerGroup:
         assert old.fault is not None
         worker, generation = old.worker, old.generation + 1
         rebuilds = sum(link.restarts() - link.generation for link in self.links)
-        for ticket in old.unfinished()[:1]:
-            if isinstance(ticket, CallTicket) and ticket.retries:
-                ticket.retries -= 1
         try:
             with explain_shortage():
                 if not self.supervisor.restart(worker, generation, faults.headline(old.fault), rebuilds):
                     return False
                 link = self._link(worker, generation)
         except faults.StartFailed as failed:
+            _use_retry(old)
             old.fault, old.generation = failed.error, generation
             return True
         function, args, descriptors = self._after_restart(worker, generation)
@@ -399,6 +397,7 @@ class WorkerGroup:
         links = [link if each is old else each for each in self.links]
         for each in {link, links[max(worker // FAN_OUT - 1, 0)]}:
             self._send_relays(each, links)
+        _use_retry(old)
         self.links[worker] = link  # This one store ends the fault; an interrupt before it starts over.
         return True
 
@@ -416,3 +415,10 @@ class WorkerGroup:
             link.fault = None
             link.drop_tickets()
         return error
+
+
+def _use_retry(failed: Link) -> None:
+    """Once a restart has ended, so that one which an interrupt makes start over counts once."""
+    for ticket in failed.unfinished()[:1]:
+        if isinstance(ticket, CallTicket) and ticket.retries:
+            ticket.retries -= 1

@@ -50,6 +50,21 @@ class Common:
     replies: dict[int, dict[int, Message | Exception]] = field(default_factory=dict)
 
 
+class _Silence:
+    """The time for which a worker has shown one `sign` of its progress."""
+
+    def __init__(self, sign: Any) -> None:
+        self.sign, self._watch = sign, Stopwatch()
+        self._mailed, self._read_at, self._counted = -1, 0.0, 0.0
+
+    def seconds(self, mailed: int) -> float:
+        """A worker that has sent log records may have waited for the caller to read them, not for its env."""
+        now = self._watch.elapsed()
+        gap = now - self._read_at if mailed == self._mailed else min(now - self._read_at, 2 * SLICE_SECONDS)
+        self._mailed, self._read_at, self._counted = mailed, now, self._counted + gap
+        return self._counted
+
+
 def _look(words: memoryview, index: int, target: int) -> int:
     return words[index]
 
@@ -86,7 +101,7 @@ class Link:
         self._semaphores: list[Semaphore] = []
         self._earlier, self._earlier_rebuilds = [0] * len(_COUNTERS), 0
         self._abandoned = False
-        self._last_sign: tuple[Any, Stopwatch] = (None, Stopwatch())
+        self._silence = _Silence(None)
 
     def close(self) -> None:
         """Hang up, and wake the worker so that it notices."""
@@ -134,7 +149,8 @@ class Link:
             self.wake()
             backlog.popleft()
         if not backlog:
-            self.room = words[FINISHED] + DEPTH - 1
+            # So `take_in` runs at least once for each queue of orders, and tokens cannot pile up.
+            self.room, self.quiet_at = words[FINISHED] + DEPTH - 1, -1
 
     def _send_request(self, seq: int, ticket: Ticket) -> bool:
         if ticket.requests is None:
@@ -284,9 +300,9 @@ class Link:
         sign = words[p.STARTED], words[p.RUNNING], words[p.BEATS], words[FINISHED], self.channel.traffic
         if sign[3] >= self._last_seq():
             return 0.0  # It has just finished, and idling is no silence.
-        if sign != self._last_sign[0]:
-            self._last_sign = sign, Stopwatch()
-        return self._last_sign[1].elapsed()
+        if sign != self._silence.sign:
+            self._silence = _Silence(sign)
+        return self._silence.seconds(words[MAILED])
 
     def running_row(self) -> int | None:
         """The row of the env that the worker is inside, if it is running an order."""

@@ -1,5 +1,8 @@
 """Semaphore tokens, which x86 takes late and other CPUs take at once."""
 
+import time
+
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -41,3 +44,16 @@ def test_lost_tokens_cost_no_step():
             for each in pool._stepper.group.links if step % 50 == 0 else ():
                 for semaphore in each._semaphores:
                     semaphore.take_up_to(1000)
+
+
+def test_tokens_do_not_pile_up_while_a_first_ready_worker_is_never_idle():
+    def make():
+        return gym.wrappers.TransformReward(
+            gym.make("CartPole-v1"), lambda reward: time.sleep(5e-4) or reward
+        )
+
+    with shmvec.Pool([make] * 2, num_workers=1, batch_size=1) as pool:
+        pool.async_reset()
+        for _ in range(5 * DEPTH):
+            pool.send([0], pool.recv().env_ids)
+        assert max(tokens_left(pool)) <= link.MOST_UNTAKEN + 2 * DEPTH
