@@ -236,7 +236,9 @@ def test_a_wrong_native_env_is_named(make, reason):
             envs.step([0] * N)
 
 
-def test_bad_arguments():
+def test_bad_arguments_and_a_step_before_any_reset():
+    with Pool(batched(Ticks, 2), **HERE) as envs, pytest.raises(gym.error.ResetNeeded):
+        envs.step([0, 0])
     with pytest.raises(TypeError, match="make must be a function"):
         batched(cartpole(2), 2)
     with pytest.raises(ValueError, match="at least 1"):

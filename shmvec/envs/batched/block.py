@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 import numpy as np
+from gymnasium.error import ResetNeeded
 
 from shmvec.buffers.actions import as_array
 from shmvec.buffers.columns import object_array
@@ -56,6 +57,8 @@ class BatchedBlock:
         self._store_outcomes(rows, 0.0, False, False, out)
 
     def step(self, rows: Sequence[int], actions: list[Any], out: SlotView) -> None:
+        if not self._obs:
+            raise ResetNeeded("reset the envs before their first step")
         if self._ended and (ended := self._ended.intersection(rows)):
             raise ShmvecError(
                 f"the episode of env {self._shard.first + min(ended)} has ended, and the autoreset mode is "
