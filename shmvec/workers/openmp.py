@@ -34,7 +34,7 @@ class IdleThreads:
         """End the calling thread's team, if it would get in the way of these workers."""
         if number >= self._next_look:
             self._next_look = number + _TICKETS_PER_LOOK
-            runtime = _torch_runtime() if "torch._C" in sys.modules else None
+            runtime = self._runtime if "torch._C" in sys.modules else None
             self._pause = runtime.omp_pause_resource_all if runtime and self._pays(runtime, links) else None
             self.due = number if self._pause else self._next_look
         if self._pause and not _flushes_denormals():
@@ -51,22 +51,18 @@ class IdleThreads:
     def _cores(self) -> int:
         return linux.usable_cores()
 
-
-def _torch_runtime() -> Any:
-    """The OpenMP library that torch is linked with, or None if it must be left alone."""
-    return _load_runtime(getattr(sys.modules["torch._C"], "__file__", None), os.getpid())
-
-
-@functools.cache
-def _load_runtime(path: str | None, pid: int) -> Any:
-    # A fork inherits the record of a team without its threads, and would wait for ever for them to end.
-    if path is None or linux.is_fork() or any(name in os.environ for name in _WAIT_VARIABLES):
-        return None
-    try:
-        library = ctypes.CDLL(path, os.RTLD_NOLOAD)  # Its names include those of its dependencies.
-    except OSError:
-        return None
-    return library if hasattr(library, "omp_pause_resource_all") else None
+    @functools.cached_property
+    def _runtime(self) -> Any:
+        """The OpenMP library that torch is linked with, or None if it must be left alone."""
+        path = getattr(sys.modules["torch._C"], "__file__", None)
+        # A fork inherits the record of a team without its threads, and would wait for ever for them to end.
+        if path is None or linux.is_fork() or any(name in os.environ for name in _WAIT_VARIABLES):
+            return None
+        try:
+            library = ctypes.CDLL(path, os.RTLD_NOLOAD)  # Its names include those of its dependencies.
+        except OSError:
+            return None
+        return library if hasattr(library, "omp_pause_resource_all") else None
 
 
 def _flushes_denormals(smallest: float = 5e-324) -> bool:
