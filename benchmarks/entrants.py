@@ -65,6 +65,8 @@ def _python_entrants(case: Case, cores: int) -> Iterator[Entrant]:
         return max(n for n in range(1, max(limit, 1) + 1) if count % n == 0)
 
     yield entrant("shmvec ShmVectorEnv", "shmvec", contenders.shm_vector_env)
+    settings = [{"accelerate": False}] * (case.group == "workloads")
+    yield entrant("shmvec ShmVectorEnv, accelerate=False", "shmvec", contenders.shm_vector_env, settings)
     settings = [{"num_workers": n} for n in sorted({min(4 * cores, count), count})] * case.sleeps
     yield entrant("shmvec ShmVectorEnv, more workers", "shmvec", contenders.shm_vector_env, settings)
     many = [{"batch_size": count // 4, "num_workers": min(4 * cores, count)}] * case.sleeps

@@ -22,7 +22,8 @@ from shmvec.cli.report import progress
 RATIOS = {
     "times AsyncVectorEnv": ("shmvec", "async"),
     "times SyncVectorEnv": ("shmvec", "sync"),
-    "share of the lockstep ceiling": ("shmvec", "lockstep_ceiling"),
+    # It judges the transport, whose faults acceleration would hide.
+    "share of the lockstep ceiling": ("shmvec_plain", "lockstep_ceiling"),
     "ShmVecEnv, times SubprocVecEnv": ("shmvec_sb3", "sb3_subproc"),
 }
 # By workload and baseline, for two cores. The floor must always hold; the goal stands above it.

@@ -68,6 +68,10 @@ class VectorContender:
             self.envs.reset()
             self._turn(seconds)
 
+    def accelerated(self) -> list[str]:
+        """For shmvec's own: the classes of the layers that it accelerates."""
+        return list(self.envs.stats()["accelerated"])
+
     def time_split(self, seconds: float) -> dict[str, float]:
         """For shmvec's own: the shares of a step's time, from a turn that reads `stats()` after each step.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import sys
@@ -19,10 +20,12 @@ from shmvec.bench.ceiling import ceilings
 from shmvec.bench.contenders import EnvFn
 from shmvec.bench.host import Host, HostGroup, interleave_survivors
 from shmvec.bench.measure import ROUNDS, SLICE_SECONDS, Contender, Results
+from shmvec.bench.sizing import LoadMeter
 from shmvec.ipc import linux
 
 LABELS = {
     "shmvec": "shmvec ShmVectorEnv",
+    "shmvec_plain": "shmvec, accelerate=False",
     "sync": "Gymnasium SyncVectorEnv",
     "async": "Gymnasium AsyncVectorEnv",
     "shmvec_sb3": "shmvec ShmVecEnv",
@@ -39,6 +42,8 @@ class Outcome:
     results: Results
     failures: dict[str, str]  #: Why a contender dropped out.
     time_split: dict[str, float]
+    accelerated: Sequence[str] = ()  #: As in shmvec's `stats()`.
+    other_load: float = 0.0  #: The cores that other programs kept busy meanwhile.
 
 
 def run_lineup(
@@ -70,6 +75,9 @@ def run_lineup(
                     entries[name] = sb3.open(contenders.sb3_vec_env, fns, kind, workers)
         ours = Host(group, quiet=quiet).open(contenders.shm_vector_env, fns, num_workers=num_workers)
         entries["shmvec"] = ours
+        if "shmvec_plain" in names:
+            plain = functools.partial(contenders.shm_vector_env, accelerate=False)
+            entries["shmvec_plain"] = Host(group).open(plain, fns, num_workers=num_workers)
         for name, setup in ("sync", contenders.sync_vector_env), ("async", contenders.async_vector_env):
             if name in names:
                 entries[name] = Host(group).open(setup, fns)
@@ -77,12 +85,14 @@ def run_lineup(
             entries |= stack.enter_context(ceilings(fns, timeout=timeout))
 
         chosen = {name: entries[name] for name in LABELS if name == "shmvec" or name in names}
-        results, failures = interleave_survivors(
-            chosen, ["shmvec"], rounds=rounds, seconds=seconds, on_slice=on_slice
-        )
+        with (meter := LoadMeter()).running():
+            results, failures = interleave_survivors(
+                chosen, ["shmvec"], rounds=rounds, seconds=seconds, on_slice=on_slice
+            )
+            time_split = ours.call("time_split", 2 * seconds)
         if trace is not None:
             ours.call("trace", trace, 4 * seconds)
-        return Outcome(results, failures, ours.call("time_split", 2 * seconds))
+        return Outcome(results, failures, time_split, ours.call("accelerated"), meter.load())
 
 
 def summary(results: Results, name: str, reference: str = "shmvec") -> dict[str, Any]:

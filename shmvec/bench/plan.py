@@ -40,7 +40,7 @@ def make_plan(
 
     def needs(count: int, chosen: Collection[str]) -> int:
         copies = len(set(chosen) - {"free_ceiling"})
-        pools = len({"shmvec", "shmvec_sb3"} & set(chosen))
+        pools = len({"shmvec", "shmvec_plain", "shmvec_sb3"} & set(chosen))
         processes = copies + min(count, cores) + pools * min(count, cores if workers is None else workers)
         forks = count * len(set(_PROCESS_PER_ENV) & set(chosen))
         return cost.memory(count * copies, processes, forks) + _TORCH_BYTES * bool(set(SB3) & set(chosen))
@@ -63,7 +63,7 @@ def make_plan(
     skipped = {}
     if num_envs > _MOST_PROCESSES:
         skipped = dict.fromkeys(_PROCESS_PER_ENV, f"skipped: it would start {num_envs} processes")
-    for group in ("sb3_subproc",), SB3, ("async",), ("lockstep_ceiling", "free_ceiling"):
+    for group in ("sb3_subproc",), SB3, ("async",), ("lockstep_ceiling", "free_ceiling"), ("shmvec_plain",):
         if needs(num_envs, set(names) - set(skipped)) > memory:
             skipped = dict.fromkeys(group, "skipped: too little memory; try a smaller --num-envs") | skipped
     kept = [name for name in names if name not in skipped]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,8 @@ import psutil
 
 from shmvec.bench.contenders import EnvFn
 from shmvec.bench.host import Host, HostError
+from shmvec.envs.accelerate import accelerate
+from shmvec.envs.block import BlockFactory
 from shmvec.ipc import linux
 
 # The pages that a forked Python worker soon has to itself, with room for a parent that has loaded torch.
@@ -26,6 +30,7 @@ class EnvCost:
     cpu_share: float = 1.0  #: Of that time, how much it computes rather than waits.
     import_seconds: float = 0.0  #: What the first env of a process takes beyond the others.
     import_bytes: int = 0  #: The same for memory.
+    accelerated: bool = False  #: Whether a pool accelerates any of its layers.
 
     def memory(self, envs: int, processes: int = 1, forks: int = 0) -> int:
         """About the bytes that `envs` envs need, in so many fresh and so many forked processes."""
@@ -42,9 +47,56 @@ def other_load() -> float:
     return sum(percent for core, percent in enumerate(percents) if core in ours) / 100
 
 
+class LoadMeter:
+    """The same as `other_load`, over a measurement: all CPU time on those cores that is not this process's
+    or its descendants'. None of those may be killed while it runs."""
+
+    def __init__(self) -> None:
+        self._others = self._seconds = 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        began, before = time.monotonic(), _others_seconds()
+        yield
+        self._others += _others_seconds() - before
+        self._seconds += time.monotonic() - began
+
+    def load(self) -> float:
+        return max(self._others, 0.0) / max(self._seconds, 1.0)  # The kernel counts in ticks of 10 ms.
+
+
+def _others_seconds() -> float:
+    allowed = linux.allowed_cores()
+    cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
+    total = sum(times.user + times.nice + times.system + times.steal for times in cores)
+    for process in psutil.Process(), *psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            own = process.cpu_times()
+            total -= own.user + own.system + own.children_user + own.children_system
+    return total
+
+
+def is_busy(load: float) -> bool:
+    """A lockstep pool waits for its slowest worker, so even part of a core distorts a comparison. Cores
+    that a quota keeps this process from using do not count."""
+    return load >= 0.3 + len(linux.allowed_cores()) - linux.usable_cores()
+
+
 def load_warnings(load: float) -> list[str]:
-    """A lockstep pool waits for its slowest worker, so even one busy core distorts the comparison."""
-    return [f"Other programs kept {load:.1f} cores busy; measure again on an idle machine."] * (load >= 0.3)
+    warning = (
+        f"The machine is busy: other programs kept {load:.1f} cores busy. Measure again when it is idle."
+    )
+    return [warning] * is_busy(load)
+
+
+@contextlib.contextmanager
+def queue_clock() -> Iterator[Callable[[], int]]:
+    """Gives the nanoseconds for which this thread has been ready to run, while others had the cores."""
+    if not os.path.exists("/proc/thread-self/schedstat"):
+        yield lambda: 0
+        return
+    with open("/proc/thread-self/schedstat", "rb") as file:
+        yield lambda: int(os.pread(file.fileno(), 100, 0).split()[1])
 
 
 def probe(fn: EnvFn) -> EnvCost:
@@ -61,38 +113,44 @@ def probe(fn: EnvFn) -> EnvCost:
 
 def _probe(fn: EnvFn) -> EnvCost:
     memory = psutil.Process().memory_info
-    with contextlib.ExitStack() as stack:
+    with queue_clock() as queued_ns, contextlib.ExitStack() as stack:
+
+        def clock() -> float:
+            """It stands still while other programs have the core, or the env would seem to wait."""
+            return time.perf_counter() - queued_ns() / 1e9
 
         def start() -> Any:
             env = stack.enter_context(contextlib.closing(fn()))
             env.reset()
             return env
 
-        bare_bytes, began = memory().rss, time.perf_counter()
+        bare_bytes, began = memory().rss, clock()
         start()  # The first one pays for the imports.
-        first_seconds = time.perf_counter() - began
-        process_bytes, began = memory().rss, time.perf_counter()
+        first_seconds = clock() - began
+        process_bytes, began = memory().rss, clock()
         env = start()
-        start_seconds = time.perf_counter() - began
-        steps, stepping, cpu_began, loop_began = 0, 0.0, time.process_time(), time.perf_counter()
-        while not steps or time.perf_counter() < loop_began + 0.1:
-            action, began = env.action_space.sample(), time.perf_counter()
+        start_seconds = clock() - began
+        steps, stepping, cpu_began, loop_began = 0, 0.0, time.process_time(), clock()
+        while not steps or clock() < loop_began + 0.1:
+            action, began = env.action_space.sample(), clock()
             observation, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
-            steps, stepping = steps + 1, stepping + time.perf_counter() - began
-        cpu_share = (time.process_time() - cpu_began) / (time.perf_counter() - loop_began)
+            steps, stepping = steps + 1, stepping + clock() - began
+        cpu_share = (time.process_time() - cpu_began) / (clock() - loop_began)
         # A simulator may be a process of the env's own; and a vector env holds several of each observation.
         helpers = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
         env_bytes = max(memory().rss - process_bytes, 0) + helpers // 2 + 8 * _size_of(observation)
+        accelerated = not isinstance(fn, BlockFactory) and any(accelerate([env]))
     return EnvCost(
         process_bytes,
         env_bytes,
         start_seconds,
-        stepping / steps,
+        max(stepping / steps, 1e-7),
         cpu_share=min(max(cpu_share, 1e-3), 1.0),
         import_seconds=max(first_seconds - start_seconds, 0.0),
         import_bytes=max(process_bytes - bare_bytes - env_bytes, 0),
+        accelerated=accelerated,
     )
 
 

@@ -12,7 +12,7 @@ from shmvec.bench.contenders import EnvFn, action_batches, calls_ahead, stepping
 from shmvec.bench.host import Guest, Host, HostGroup, interleave_survivors
 from shmvec.bench.measure import PAUSE_SECONDS, Contender
 from shmvec.bench.search import MOST_IN_A_RACE, Setting
-from shmvec.bench.sizing import EnvCost
+from shmvec.bench.sizing import EnvCost, LoadMeter
 
 _HOST_SECONDS, _FORK_SECONDS = 0.25, 0.03  # CPU time to start and end each.
 
@@ -42,6 +42,7 @@ class Trials:
         self._open: dict[Setting, Guest] = {}
         self._lateness = 1.0  # The last race's duration over its estimate.
         self.failures: dict[Setting, str] = {}
+        self.meter = LoadMeter()
 
     def race(self, settings: Sequence[Setting], rounds: int) -> dict[Setting, list[float]]:
         began, foreseen = time.monotonic(), self._race_seconds(settings, rounds, list(self._open))
@@ -57,13 +58,14 @@ class Trials:
         for guest in self._open.values():
             guest.wait()  # None may be timed while others are starting.
         names = {str(setting): setting for setting in settings}
-        results, failures = interleave_survivors(
-            {name: self._open[setting] for name, setting in names.items()},
-            [str(settings[0])],
-            rounds=rounds,
-            seconds=self._slice,
-            on_slice=self._on_slice,
-        )
+        with self.meter.running():
+            results, failures = interleave_survivors(
+                {name: self._open[setting] for name, setting in names.items()},
+                [str(settings[0])],
+                rounds=rounds,
+                seconds=self._slice,
+                on_slice=self._on_slice,
+            )
         self.failures |= {names[name]: why for name, why in failures.items()}
         self._lateness = max((time.monotonic() - began) / foreseen, 1.0)
         return {names[name]: [turn.rate for turn in turns] for name, turns in results.slices.items()}

@@ -22,7 +22,8 @@ class Tuned:
     verdict: Verdict
     max_envs: int
     failures: dict[Setting, str]
-    other_load: float
+    load_before: float  #: The cores that other programs kept busy.
+    load_during: float
 
 
 def tune(
@@ -53,7 +54,7 @@ def tune(
         _require_memory(cost.pool_memory(most, min(most, cores)), memory, most)
         grid = Grid([most] if num_envs else halvings(most, cores), cores, first_ready)
         verdict = search(grid, _guess(grid, cost, cores, trials, seconds), trials)
-    return Tuned(verdict, most, trials.failures, load)
+    return Tuned(verdict, most, trials.failures, load, trials.meter.load())
 
 
 def _most_envs(cost: EnvCost, cores: int, trials: Trials, seconds: float) -> int:

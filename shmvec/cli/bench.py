@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+from dataclasses import asdict
 from pathlib import Path
 
 from shmvec.bench.lineup import LABELS, SB3, describe_machine, installed_versions, run_lineup, summary
 from shmvec.bench.plan import make_plan
-from shmvec.bench.sizing import other_load, probe
+from shmvec.bench.profile import profile
+from shmvec.bench.sizing import is_busy, other_load, probe
 from shmvec.cli import bench_view
 from shmvec.cli.arguments import BadUsage, duration, output_file, whole_number
 from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
 from shmvec.cli.report import Report, progress
+from shmvec.envs.block import BlockFactory
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 
@@ -26,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=whole_number(0), metavar="N", help="shmvec's workers (default: one per core)")
     add("--seconds", type=duration, default=14.0, metavar="S", help="time to measure for (default: 14)")
     add("--no-sb3", action="store_true", help="leave Stable-Baselines3 out although it is installed")
+    add("--profile", action="store_true", help="also show what each layer of the env costs, and its resets")
     add("--plot", type=_plot_file, metavar="FILE", help="draw the result to a .png, .svg or .pdf file")
     add("--trace", type=output_file, metavar="FILE", help="write a timeline of the workers, for Perfetto")
 
@@ -38,16 +42,20 @@ def run(args: argparse.Namespace) -> Report:
     fn = load_gymnasium_factory(args.env)
     with_sb3 = not args.no_sb3 and importlib.util.find_spec("stable_baselines3") is not None
     cost = probe(fn)
+    left_out = [*(() if with_sb3 else SB3), *(() if cost.accelerated else ["shmvec_plain"])]
     plan = make_plan(
         cost,
-        [name for name in LABELS if with_sb3 or name not in SB3],
+        [name for name in LABELS if name not in left_out],
         num_envs=args.num_envs,
         workers=args.workers,
         seconds=args.seconds,
         cores=linux.usable_cores(),
         memory=linux.available_memory() // 2,
     )
-    load = other_load()
+    load, timeout = other_load(), 120 + 20 * plan.num_envs * (cost.start_seconds + cost.step_seconds)
+    # A pool steps compiled and batched envs together, and so not by their layers.
+    layered = args.profile and not isinstance(fn, BlockFactory)
+    layers = asdict(profile(fn, args.seconds / 4, timeout)) if layered else None
     with progress(f"Measuring {plan.num_envs} x {args.env}", plan.rounds * len(plan.names)) as advance:
         outcome = run_lineup(
             [fn] * plan.num_envs,
@@ -55,7 +63,7 @@ def run(args: argparse.Namespace) -> Report:
             num_workers=plan.workers,
             rounds=plan.rounds,
             seconds=plan.slice_seconds,
-            timeout=120 + 20 * plan.num_envs * (cost.start_seconds + cost.step_seconds),
+            timeout=timeout,
             quiet=False,
             trace=args.trace,
             on_slice=advance,
@@ -73,10 +81,15 @@ def run(args: argparse.Namespace) -> Report:
         "absent": plan.skipped | {name: f"failed: {why}" for name, why in outcome.failures.items()},
         "time_split": outcome.time_split,
         "in_process_is_faster": "sync" in measured and measured["sync"]["shmvec_ratio"]["median"] < 1,
+        "accelerated": outcome.accelerated,
         "other_load": load,
+        "other_load_during": outcome.other_load,
+        "machine_is_busy": is_busy(outcome.other_load),
         "machine": describe_machine(),
         "versions": installed_versions(["shmvec", "gymnasium", "numpy", *["stable-baselines3"] * with_sb3]),
     }
+    if args.profile:
+        data["profile"] = layers
     if args.plot:
         bench_view.plot(data, args.plot)
     return Report(data, bench_view.describe(data))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +33,82 @@ def describe(data: dict[str, Any]) -> RenderableType:
             f"{row['cores_used']:.1f}",
             style="bold" if name.startswith("shmvec") else None,
         )
-    split = data["time_split"]
     notes = [
         "ratio: ShmVectorEnv's speed over that row's. p50, p99: one step of all envs.",
-        f"shmvec's time: {split['env']:.0%} env, {split['transport']:.0%} transport, "
-        f"{split['waiting']:.0%} waiting for the slowest worker.",
         *(f"{LABELS[name]} {why}" for name, why in data["absent"].items()),
-        *load_warnings(data["other_load"]),
     ]
-    if data["in_process_is_faster"]:
-        times = 1 / measured["sync"]["shmvec_ratio"]["median"]
-        notes.append(
-            f"Staying in-process is faster here: SyncVectorEnv runs {times:.2f} times as fast. "
+    if data["accelerated"]:
+        notes.append(f"Accelerated: {', '.join(data['accelerated'])}. Other libraries run the env as it is.")
+    # On a busy machine, the time that other programs take would be put down to the transport or the envs.
+    notes += load_warnings(data["other_load_during"]) if data["machine_is_busy"] else _verdicts(data)
+    return Group(_title(data), table, *notes, *(_profile(data["profile"]) if "profile" in data else ()))
+
+
+def _verdicts(data: dict[str, Any]) -> Iterator[str]:
+    split = data["time_split"]
+    ratios = {name: row["shmvec_ratio"]["median"] for name, row in data["contenders"].items()}
+    yield (
+        f"shmvec's time: {split['env']:.0%} env, {split['transport']:.0%} transport, "
+        f"{split['waiting']:.0%} waiting for the slowest worker."
+    )
+    ceiling = ratios.get("lockstep_ceiling")
+    if gain := ratios.get("shmvec_plain"):
+        yield f"Acceleration gives {gain:.2f} times the speed."
+        if ceiling:
+            yield f"Without it, shmvec has {ceiling / gain:.2f} of the speed of the lockstep ceiling."
+    if ceiling and ceiling > 1.05 and not data["accelerated"]:
+        yield "Envs that step together, or wait, can pass the ceilings, which step one at a time on a core."
+    if data["in_process_is_faster"] and data["workers"]:
+        yield (
+            f"Staying in-process is faster here: SyncVectorEnv runs {1 / ratios['sync']:.2f} times as fast. "
             "Workers pay off with more envs, or with costlier ones."
         )
-    return Group(_title(data), table, *notes)
+        if data["accelerated"]:
+            yield "num_workers=0 stays in-process and keeps the acceleration."
+
+
+def _profile(profile: dict[str, Any] | None) -> Iterator[RenderableType]:
+    yield ""
+    if profile is None:
+        yield "There is no profile: a pool steps these envs together, and not through layers."
+        return
+    layers, episode = profile["layers"], profile["episode_steps"]
+    resets: dict[str, Any] = {"name": "resets", "accelerated": False}
+    if episode:
+        resets |= {"calls": 1 / episode, "seconds": profile["reset_seconds"] / episode}
+        resets["plain_seconds"] = profile["plain_reset_seconds"] / episode
+    rows = [*layers, resets] if episode else layers
+    total, plain_total = (sum(row[key] for row in rows) for key in ("seconds", "plain_seconds"))
+
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in "calls", "plain", "in shmvec", "share", "":
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        cells = f"{row['calls']:.3g}", _microseconds(row["plain_seconds"]), _microseconds(row["seconds"])
+        table.add_row(
+            row["name"], *cells, f"{row['seconds'] / total:.0%}", "accelerated" * row["accelerated"]
+        )
+    table.add_row("total", "", _microseconds(plain_total), _microseconds(total), style="bold")
+    yield "One step of one env, from the outside in; each layer without those beneath it"
+    yield table
+    if any(not layer["calls"] for layer in layers):
+        yield "A layer with 0 calls has its work done by one above it."
+    how_often = f"once in {figure(episode)} steps" if episode else "and no episode ended"
+    yield f"A reset takes {latency(profile['reset_seconds'])}, {how_often}."
+    if profile["next"] is None:
+        yield "Nearly all of the time is in accelerated layers, or the simulator and functions they call."
+    elif profile["next"] == "resets":
+        yield (
+            f"Work next on resets: {resets['seconds'] / total:.0%} of the time. Move loading into __init__, "
+            "or let other envs go on meanwhile, with Pool(batch_size=...)."
+        )
+    else:
+        layer = layers[profile["next"]]
+        yield f"Work next on {layer['name']}: {layer['seconds'] / total:.0%} of the time, not accelerated."
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.1f} us"
 
 
 def latency(seconds: float | None) -> str:

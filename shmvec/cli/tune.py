@@ -9,6 +9,7 @@ from typing import Any
 
 from shmvec.bench.lineup import describe_machine, installed_versions
 from shmvec.bench.search import Setting
+from shmvec.bench.sizing import is_busy
 from shmvec.bench.tuning import tune
 from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
@@ -64,7 +65,9 @@ def run(args: argparse.Namespace) -> Report:
         "best_lockstep": entry(verdict.best_lockstep) | {"code": code(args.env, verdict.best_lockstep)},
         "tried": [entry(setting) for setting in verdict.speeds],
         "failed": [setting._asdict() | {"error": why} for setting, why in tuned.failures.items()],
-        "other_load": tuned.other_load,
+        "other_load": tuned.load_before,
+        "other_load_during": tuned.load_during,
+        "machine_is_busy": is_busy(tuned.load_during),
         "machine": describe_machine(),
         "versions": installed_versions(["shmvec", "gymnasium", "numpy"]),
     }

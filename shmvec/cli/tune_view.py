@@ -43,10 +43,11 @@ def describe(data: dict[str, Any]) -> RenderableType:
 
     notes = [f"Of settings within {1 - CLOSE:.0%} of the fastest, the simplest is chosen."]
     notes += [f"{_setting(row)} failed: {row['error']}" for row in data["failed"]]
-    notes += load_warnings(data["other_load"])
     if len(data["tried"]) == 1:
         notes.append("There was time for only one setting; raise --seconds to compare it with others.")
-    if not best["num_workers"]:
+    if data["machine_is_busy"]:  # The best setting is then the one that competes best with those programs.
+        notes += load_warnings(data["other_load_during"])
+    elif not best["num_workers"]:
         notes.append("Staying in-process wins: workers would cost more than they save.")
     elif best["num_workers"] > cores:
         notes.append(f"More workers than the {cores} cores win, because the envs' waits then overlap.")

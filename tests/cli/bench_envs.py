@@ -56,3 +56,47 @@ def crashes():
 
 def needs_package():
     raise gym.error.DependencyNotInstalled('Box3D is not installed,\nrun `pip install "box3d"`')
+
+
+def burn(seconds):
+    done = time.thread_time() + seconds
+    while time.thread_time() < done:
+        pass
+
+
+class Burner(Sleeper):
+    """Computes for so many seconds in each step and each reset. Episodes have six steps."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, step=0.0, reset=0.0):
+        self.step_seconds, self.reset_seconds = step, reset
+
+    def reset(self, *, seed=None, options=None):
+        burn(self.reset_seconds)
+        self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        burn(self.step_seconds)
+        self.steps += 1
+        return 0, 0.0, self.steps >= 6, False, {}
+
+
+class Thrice(gym.Wrapper):
+    def __init__(self, env, seconds):
+        super().__init__(env)
+        self.seconds = seconds
+
+    def step(self, action):
+        burn(self.seconds)
+        return [self.env.step(action) for _ in range(3)][-1]
+
+
+def stack(wrapper=0.0, step=0.0, reset=0.0):
+    return gym.wrappers.ClipAction(Thrice(Burner(step, reset), wrapper))
+
+
+def noisy_stack():
+    noisy()
+    return stack()

@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -21,11 +22,11 @@ CHEAP = EnvCost(process_bytes=50 << 20, env_bytes=20_000, start_seconds=5e-4, st
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """One real run, with SB3, of an env that prints and costs nothing."""
+    """One real run, with SB3, of an env that prints, costs nothing and has an accelerated layer."""
     plot = tmp_path_factory.mktemp("bench") / "plot.png"
-    options = "--num-envs", "1", "--seconds", "1", "--json", "--plot", plot
+    options = "--num-envs", "1", "--seconds", "1", "--json", "--profile", "--plot", plot
     options += "--trace", plot.with_name("trace.json")
-    command = sys.executable, "-m", "shmvec", "bench", f"{ENVS}:noisy", *options
+    command = sys.executable, "-m", "shmvec", "bench", f"{ENVS}:noisy_stack", *options
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr, plot
@@ -51,21 +52,58 @@ def test_the_trace_shows_steps_and_waits(finished):
     assert {"step", "wait"} <= {event["name"] for event in events}
 
 
+def test_json_has_the_profile_and_what_is_accelerated(finished):
+    data = finished[0]
+    assert data["accelerated"] == ["ClipAction"]
+    assert [layer["name"] for layer in data["profile"]["layers"]] == ["ClipAction", "Thrice", "Burner"]
+    assert data["other_load_during"] >= 0 and isinstance(data["machine_is_busy"], bool)
+
+
+@pytest.fixture
+def shown(finished, monkeypatch, capsys):
+    def show(ratios=None, **changes):
+        data = copy.deepcopy(finished[0]) | {"machine_is_busy": False} | changes
+        for name, ratio in (ratios or {}).items():
+            data["contenders"][name]["shmvec_ratio"]["median"] = ratio
+        monkeypatch.setattr(bench, "run", lambda args: Report(data, bench_view.describe(data)))
+        monkeypatch.setenv("COLUMNS", "200")
+        assert main(["bench", "any"]) == 0
+        return capsys.readouterr().out
+
+    return show
+
+
 @pytest.mark.parametrize("faster", [False, True])
-def test_table_shows_every_row_and_advises(finished, monkeypatch, capsys, faster):
-    data = finished[0] | {
-        "env": "[bold]x:y",
-        "in_process_is_faster": faster,
-        "other_load": 1.0 if faster else 0.1,
-        "absent": {"async": "failed: z"},
-    }
-    monkeypatch.setattr(bench, "run", lambda args: Report(data, bench_view.describe(data)))
-    monkeypatch.setenv("COLUMNS", "100")
-    assert main(["bench", "any"]) == 0
-    text = capsys.readouterr().out
+def test_table_shows_every_row_and_advises(shown, faster):
+    text = shown(env="[bold]x:y", in_process_is_faster=faster, absent={"async": "failed: z"})
     assert all(label in text for label in LABELS.values())
     assert "[bold]x:y" in text and "AsyncVectorEnv failed: z" in text and "% transport" in text
-    assert ("Staying in-process is faster" in text) == ("kept 1.0 cores busy" in text) == faster
+    assert ("Staying in-process is faster" in text) == faster and "machine is busy" not in text
+
+
+def test_a_busy_machine_is_named_in_place_of_the_verdicts(shown):
+    text = shown(machine_is_busy=True, other_load_during=999, in_process_is_faster=True)
+    assert "The machine is busy: other programs kept 999.0 cores busy" in text
+    assert "transport" not in text and "in-process" not in text
+
+
+def test_a_speed_above_the_ceiling_is_explained(shown):
+    text = shown({"shmvec_plain": 2.5, "lockstep_ceiling": 2.25})
+    assert "Acceleration gives 2.50 times" in text and "Without it, shmvec has 0.90 of the speed" in text
+    assert "can pass the ceilings" in shown({"lockstep_ceiling": 30}, accelerated=[])
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"next": 1}, "Work next on Thrice"),
+        ({"next": "resets"}, "Work next on resets"),
+        ({"next": None, "episode_steps": None}, "no episode ended.\nNearly all of the time"),
+        (None, "There is no profile"),
+    ],
+)
+def test_the_profile_ends_with_what_to_work_on(finished, shown, changes, expected):
+    assert expected in shown(profile=changes and finished[0]["profile"] | changes)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +161,7 @@ def test_a_factory_loads_from_the_working_directory(tmp_path, monkeypatch):
 
 def plan(cost=CHEAP, **changes):
     options = {"num_envs": None, "workers": None, "seconds": 14, "cores": 2, "memory": 8 * GIB}
-    return make_plan(cost, list(LABELS), **options | changes)
+    return make_plan(cost, [name for name in LABELS if name != "shmvec_plain"], **options | changes)
 
 
 @pytest.mark.parametrize("seconds", [5, 14, 100])

@@ -130,7 +130,9 @@ def test_the_command_prints_code_that_runs(capfd, monkeypatch):
 
     many = Setting(256, 128, 64)
     best = many._asdict() | {"steps_per_second": 1e9, "code": tune.code("CartPole-v1", many)}
+    data["machine_is_busy"], busy = False, {"machine_is_busy": True, "other_load_during": 999}
     for changes, expected in [
+        ({"best": best} | busy, ["The machine is busy"]),
         ({"best": best}, ["More workers than the", best["code"], "As a Gymnasium vector env, at 0%"]),
         ({"best": data["best"] | {"num_workers": 0}}, ["Staying in-process wins"]),
     ]:
@@ -141,6 +143,7 @@ def test_the_command_prints_code_that_runs(capfd, monkeypatch):
         assert main(["tune", "any"]) == 0
         text = capfd.readouterr().out
         assert [part for part in expected if part not in text] == []
+        assert "machine is busy" not in text or "More workers" not in text
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "gymnasium.envs:CartPole-v1", "MiniGrid-Empty-5x5-v0"])
