@@ -19,6 +19,7 @@ from gymnasium.utils.env_checker import check_env
 
 from shmvec.bench.check_values import ERROR, WARNING, Finding, Inspector
 from shmvec.envs.adapters import Adapter, adapt
+from shmvec.envs.batched.single import SingleEnv
 
 # Gymnasium's advice on taste, and on how its checker is called.
 _IDLE_ADVICE = re.compile("is -?infinity|symmetric and normalized|from the unwrapped|env.seed to get")
@@ -57,7 +58,7 @@ class Subject:
         """Returns what decides which checks apply."""
         self._env = env = self._make()
         declared = getattr(env.spec, "nondeterministic", False)
-        return {"adapted": isinstance(env, Adapter), "nondeterministic": declared}
+        return {"adapted": isinstance(env, Adapter | SingleEnv), "nondeterministic": declared}
 
     def close(self) -> None:
         self._stack.close()

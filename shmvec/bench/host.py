@@ -20,6 +20,7 @@ from typing import Any, Self
 
 from shmvec.bench.measure import Contender, Results, Slice, interleave
 from shmvec.errors import ShmvecError, WorkerDiedError
+from shmvec.ipc.channel import wait_readable
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.started import HASH_SEED
 from shmvec.workers.faults import WorkerTraceback
@@ -30,6 +31,8 @@ from shmvec.workers.ticket import Ticket
 
 # Makes something and cleans up after it. It is pickled, and run in the host.
 Setup = Callable[..., AbstractContextManager[Any]]
+
+_UNDISTURBED_SECONDS = 1.5  # Longer than a turn.
 
 
 class HostError(ShmvecError):
@@ -60,12 +63,15 @@ class HostGroup(WorkerGroup):
         self.connect()
         return len(self.links) - 1
 
+    def close(self, timeout: float | None = None) -> None:
+        """Guests get to clean up unless a host is busy, as after Ctrl-C."""
+        super().close(0 if any(link.is_busy() for link in self.links) else timeout)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Guests get to clean up unless a host is busy, as after Ctrl-C."""
-        self.close(0 if any(link.is_busy() for link in self.links) else None)
+        self.close()
 
 
 @contextlib.contextmanager
@@ -105,6 +111,10 @@ class Host(contextlib.ExitStack):
         return self._submit(_run, function, args)
 
     def answer(self, ticket: Ticket) -> Any:
+        # The group's own waiting looks at every host 20 times a second, on cores that are being measured.
+        link = self.group.links[self._worker]
+        if self.alive and link.is_busy() and not self.group.is_done(ticket):
+            wait_readable([link.channel], min(_UNDISTURBED_SECONDS, self.group.supervisor.step_timeout))
         self.group.wait(ticket)
         try:
             return self.group.result(ticket, self._worker)
@@ -113,7 +123,7 @@ class Host(contextlib.ExitStack):
 
     @property
     def alive(self) -> bool:
-        return not self.group.links[self._worker].hung_up if self.group.links else False
+        return not self.group.links[self._worker].hung_up
 
     def _submit(self, function: Callable[..., Any], *args: Any, descriptors: Sequence[Any] = ()) -> Ticket:
         request = self.group.request(self._worker, function, *args, descriptors=descriptors)

@@ -190,7 +190,7 @@ def _timers(stack: Sequence[Any], events: list[_Event]) -> Iterator[None]:
         for cls, timer in timers.items():
             own = vars(cls).get("step")
             with contextlib.suppress(TypeError):  # A class that is written in C.
-                cls.step = timer  # type: ignore[attr-defined]
+                cls.step = timer
                 undo.callback(*((delattr, cls, "step") if own is None else (setattr, cls, "step", own)))
         yield
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -112,6 +113,7 @@ def probe(fn: EnvFn) -> EnvCost:
 
 
 def _probe(fn: EnvFn) -> EnvCost:
+    warnings.filterwarnings("ignore", "single envs are needed here")  # By the probe, not by shmvec's pool.
     memory = psutil.Process().memory_info
     with queue_clock() as queued_ns, contextlib.ExitStack() as stack:
 

@@ -100,7 +100,7 @@ class Trials:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._hosts.__exit__()
+        self._hosts.close()
 
     def _process_seconds(self, setting: Setting) -> float:
         return (_HOST_SECONDS + setting.num_workers * _FORK_SECONDS) / self._cores

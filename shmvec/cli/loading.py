@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 
@@ -20,6 +20,7 @@ from shmvec.envs.adapters import adapt
 from shmvec.envs.block import BlockFactory
 from shmvec.envs.index import build_as, env_index
 from shmvec.errors import ShmvecError, UsageError
+from shmvec.workers.factories import common_block_factory
 
 ENV_HELP = "a Gymnasium id (CartPole-v1), or module:factory for a function or class that makes an env"
 
@@ -62,7 +63,7 @@ def load_factory(name: str) -> Callable[[], Any]:
 
 
 def load_gymnasium_factory(name: str) -> Callable[[], Any]:
-    """As `load_factory`, with the Gymnasium API. A compiled env stays unwrapped, so pools recognise it."""
+    """As `load_factory`, with the Gymnasium API. Compiled and batched envs stay unwrapped, for pools."""
     factory = load_factory(name)
     return factory if isinstance(factory, BlockFactory) else functools.partial(as_gymnasium, factory)
 
@@ -79,8 +80,8 @@ def as_gymnasium(factory: Callable[[], Any]) -> Any:
 def factory_source(name: str) -> tuple[list[str], str]:
     """The modules to import, and an expression for the factory that `name` stands for."""
     module_name, _, target = name.rpartition(":")
-    if module_name and _attribute(importlib.import_module(module_name), target) is not None:
-        return [module_name], f"{module_name}.{target}"
+    if module_name and (found := _attribute(importlib.import_module(module_name), target)) is not None:
+        return [module_name], f"{module_name}.{target}" + "[0]" * isinstance(found, list)
     if name.startswith("shmvec/"):
         return [], f"shmvec.CompiledEnv.builtin({json.dumps(name)})"
     # With a module before the id, `gymnasium.make` imports it, in each worker too.
@@ -105,9 +106,11 @@ def resolve(name: str) -> Callable[[], Any]:
     if not all(part.isidentifier() for part in module_name.split(".")):
         raise ShmvecError(f"{module_name!r} is no module name; write my_package.envs:make_env, not a path")
     module = _import(module_name, "install it, or run from the folder that holds it")
-    factory: Callable[[], Any] | None = _attribute(module, target)
+    factory: Callable[[], Any] | list[Any] | None = _attribute(module, target)
     if factory is None:
         return _registered(target, f"module {module_name!r} has no {target!r}, and that is an ")
+    if isinstance(factory, list) and factory and (block_factory := common_block_factory(factory)):
+        return cast(Callable[[], Any], block_factory)  # What `batched` returns.
     if not callable(factory):
         raise ShmvecError(f"{name} is of type {type(factory).__name__}; name a function that makes an env")
     return factory

@@ -7,6 +7,7 @@ import logging
 
 from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.loading import ENV_HELP, load_factory
+from shmvec.envs.batched.factory import BatchedFactory
 from shmvec.errors import UsageError
 from shmvec.ipc import linux
 from shmvec.server.folder import check_name
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("env", metavar="ENV", help=ENV_HELP)
     add("--num-envs", type=whole_number(1), metavar="N", required=True)
     add("--name", type=server_name, required=True, help="what trainers pass to shmvec.connect")
-    add("--workers", type=whole_number(1), metavar="N", help="default: one per core")
+    add("--workers", type=whole_number(1), metavar="N", help="default: one per core; 1 for batched envs")
     add("--worker-threads", type=whole_number(1), default=1, metavar="N", help="for BLAS, torch and the like")
     add("--pin-workers", action="store_true", help="keep each worker on one core")
     add("--no-accelerate", action="store_true", help="run stock wrappers and envs as they are")
@@ -51,8 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    factory = load_factory(args.env)
+    # Splitting a batched env can change its results, so it stays whole, as in any pool.
+    default_workers = 1 if isinstance(factory, BatchedFactory) else linux.usable_cores()
     options = Options(
-        num_workers=args.workers or linux.usable_cores(),
+        num_workers=args.workers or default_workers,
         worker_threads=args.worker_threads,
         pin_workers=args.pin_workers,
         accelerate=not args.no_accelerate,
@@ -65,4 +69,4 @@ def run(args: argparse.Namespace) -> None:
     log = logging.getLogger("shmvec")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-    Server(args.name, args.env, [load_factory(args.env)] * args.num_envs, options, args.drain_timeout).run()
+    Server(args.name, args.env, [factory] * args.num_envs, options, args.drain_timeout).run()

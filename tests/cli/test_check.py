@@ -31,8 +31,9 @@ def test_sound_envs_pass(check, env, request):
 
 
 @pytest.mark.usefixtures("forked_hosts")
-def test_another_dialect_passes_without_gymnasiums_checker(check):
-    status, data = check(f"{ENVS}:OldGym", "--strict")
+@pytest.mark.parametrize("env", [f"{ENVS}:OldGym", "tests.server.batched_env:FNS"])
+def test_another_dialect_passes_without_gymnasiums_checker(check, env):
+    status, data = check(env, "--strict")
     assert (status, data["checks"]["shared state"], data["checks"]["gymnasium"]) == (0, "ok", "skipped")
 
 

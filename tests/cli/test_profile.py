@@ -8,12 +8,16 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
+import gymnasium as gym
 import psutil
 import pytest
 
+from benchmarks.workloads import make_pong
 from shmvec.bench import sizing
 from shmvec.bench.host import Host
 from shmvec.bench.profile import _timers, profile
+from shmvec.envs.accelerate import accelerate
+from shmvec.envs.access import layers
 from tests.cli.bench_envs import Burner, Sleeper, Thrice, burn, stack
 
 pytestmark = pytest.mark.usefixtures("forked_hosts")
@@ -70,21 +74,39 @@ def test_timers_show_on_no_layer_and_keep_a_layers_own_step():
             return super().step(action)
 
     outer = Thrice(middle := Derived(inner := Thrice(core := Burner(), 0), 0), 0)
-    layers, own, events = [outer, middle, inner, core], [], []
-    for layer in layers[:3]:
+    chain, own, events = [outer, middle, inner, core], [], []
+    for layer in chain[:3]:
         layer.step = lambda action, layer=layer: own.append(layer) or type(layer).step(layer, action)
 
     def looks():
-        return [(type(layer), type(layer).step, vars(layer).get("step")) for layer in layers]
+        return [(type(layer), type(layer).step, vars(layer).get("step")) for layer in chain]
 
     outer.reset()
     before = looks()
-    with _timers(layers, events):
+    with _timers(chain, events):
         assert looks() == before
         outer.step(None)
-    assert [own.count(layer) for layer in layers[:3]] == [1, 3, 9]
+    assert [own.count(layer) for layer in chain[:3]] == [1, 3, 9]
     assert [[depth for depth, _ in events].count(depth) for depth in (1, 2, 3)] == [3, 9, 27]
     assert looks() == before and vars(Thrice)["step"] is Thrice.step
+
+
+def test_timers_leave_a_frame_skip_accelerated():
+    def screens_fetched(env, timed):
+        calls = []
+        with _timers(list(layers(env)) if timed else [], []):
+            sys.setprofile(lambda frame, event, _: calls.append((event, frame.f_code.co_qualname)))
+            try:
+                env.step(0)
+            finally:
+                sys.setprofile(None)
+        return calls.count(("call", "AtariEnv._get_obs"))
+
+    with gym.wrappers.AtariPreprocessing(make_pong(frameskip=1)) as env:
+        env.reset(seed=0)
+        assert screens_fetched(env, timed=True) == 4
+        accelerate([env])
+        assert screens_fetched(env, timed=False) == screens_fetched(env, timed=True) == 0
 
 
 def load_while(work, seconds):

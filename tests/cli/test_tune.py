@@ -154,6 +154,12 @@ def test_code_for_ids_runs(env):
         assert env.rpartition(":")[2] in pool.get_attr("spec")[0].id
 
 
+def test_code_for_a_batched_env_runs():
+    exec(tune.code("tests.server.batched_env:FNS", Setting(4, 0, 4)), scope := {})
+    with scope["envs"] as envs:
+        assert envs.reset(seed=0)[0].shape == (4, 4)
+
+
 @pytest.mark.parametrize(
     ("words", "status", "expected"),
     [

@@ -27,7 +27,7 @@ def serving(folder, name, *flags, env=WALK, num_envs=4, workers=1, python=sys.ex
     """`folder` gets the log, and is the envs' WALK_FOLDER. The server may still be loading."""
     assert Path(os.environ[VARIABLE]).is_absolute()
     command = [python, "-m", "shmvec", "serve", env, "--num-envs", str(num_envs), "--name", name]
-    command += ["--workers", str(workers), *flags]
+    command += [*(["--workers", str(workers)] if workers else []), *flags]
     log = folder / f"{name}.log"
     with log.open("w") as file:
         environ = os.environ | {"WALK_FOLDER": str(folder)}

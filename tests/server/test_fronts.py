@@ -9,6 +9,7 @@ import pytest
 
 import shmvec
 from shmvec.server.remote import ask_status
+from tests.envs.batched_envs import cartpole
 from tests.server.envs import Walk, Weather, clipped_pendulum
 from tests.server.support import assert_equals_a_serial_run, serving
 from tests.support import assert_same
@@ -112,3 +113,16 @@ def test_a_server_accelerates_unless_told_not_to(tmp_path, flags):
         with pytest.raises(shmvec.UsageError, match="accelerate cannot be chosen"):
             shmvec.connect("clip", accelerate=False)
         assert_equals_a_serial_run(envs, seed=0, make=clipped_pendulum)
+
+
+def test_a_batched_env_is_served_whole_to_one_trainer_after_another(tmp_path):
+    own, actions = cartpole(4), np.ones(4, np.int64)
+    with serving(tmp_path, "batch", env="tests.server.batched_env:FNS", workers=None):
+        for seed in 3, 4:
+            with shmvec.connect("batch", max_restarts=1) as envs:
+                assert len(envs.worker_pids) == 1
+                assert_same(envs.reset(seed=seed)[0], own.reset(seed=seed)[0])
+                for _ in range(20):
+                    np.testing.assert_equal(envs.step(actions)[:4], own.step(actions)[:4])
+                os.kill(envs.worker_pids[0], signal.SIGKILL)
+                assert envs.step(actions)[4]["restarted"].all()
