@@ -4,7 +4,7 @@ import functools
 import logging
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +71,8 @@ class Actors:
         check_connected()
         return ray.put(pickle.dumps(value, 5))
 
-    def enclose(self, shared: Sequence[Any]) -> tuple[list[Callable[[Any], Any]], Sequence[Any]]:
-        check_connected()
-        return [functools.partial(Process.load, index=index) for index in range(len(shared))], shared
+    def enclose(self, shared: Sequence[Any]) -> Sequence[Any]:
+        return shared
 
     def warn_of_differences(self) -> None:
         """Actors do not report the values in their modules."""

@@ -78,9 +78,6 @@ class Process:
         with self._watched("close_timeout"):
             self.block.close(lambda row: self.beat())
 
-    def load(self, index: int) -> Any:
-        return pickle.loads(self.descriptors[index])
-
     def beat(self) -> None:
         """Put off the watchdog, which writes down the stack and exits even while an env holds the GIL."""
         if (now := time.monotonic()) > self._next_beat:  # Setting it starts a thread, so not at each step.

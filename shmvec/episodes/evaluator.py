@@ -12,9 +12,9 @@ from shmvec.buffers.tree import Array
 from shmvec.episodes.scoring import Plan, Score, evaluate, resume, show_context
 from shmvec.episodes.tasks import finish_tasks, map_tasks, start_task
 from shmvec.episodes.trials import MOST_TRIALS, TrialRunner, counts_on_return
+from shmvec.episodes.vectors import vector_size
 from shmvec.errors import UsageError
-from shmvec.policy.shared import SharedBuffers
-from shmvec.policy.vectors import vector_size
+from shmvec.policy.shared import share
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import PoolOptions, check_integer
 
@@ -83,12 +83,10 @@ class ParameterEvaluator(TrialRunner):
             infos: A list of n dicts, each of the last step. With a policy they have "episode_length" too.
         """
         vectors = self._as_vectors(params, "params")
-        shared = SharedBuffers.write([vectors.reshape(-1)], "the parameter vectors")
         plan = self._plan()
-        args = plan, vectors.dtype, vectors.shape[1:]
-        descriptors = [*plan.descriptors, shared.descriptor]
+        descriptors = [*plan.descriptors, share(vectors, "the parameter vectors")]
         with self._own_streams:
-            scores = map_tasks(self._stepper.group, evaluate, len(vectors), *args, descriptors=descriptors)
+            scores = map_tasks(self._stepper.group, evaluate, len(vectors), plan, descriptors=descriptors)
         self._done += len(scores)
         return self._trees.obs.stack([score.obs for score in scores]), *_outcomes(scores)
 
@@ -128,7 +126,7 @@ class ParameterEvaluator(TrialRunner):
         return np.concatenate(params), self._trees.obs.nest(joined), *_outcomes(scores)
 
     def _plan(self) -> Plan:
-        snapshot = None if self.policy is None else self._share(self.policy)
+        snapshot = None if self.policy is None else self._sender.snapshot(self.policy)
         return Plan(self._trees, self.seed, self._done, self._common, snapshot, self._max_steps)
 
     def _run_wave(

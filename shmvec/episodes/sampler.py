@@ -14,7 +14,7 @@ from shmvec.episodes.play import Trees, play, seeded_reset, stack_actions, stack
 from shmvec.episodes.tasks import heartbeat, map_tasks
 from shmvec.episodes.trials import MOST_TRIALS, TrialRunner, counts_on_return
 from shmvec.policy.randomness import Streams
-from shmvec.policy.shared_policy import SharedPolicy
+from shmvec.policy.sync import Update, fresh_copy
 from shmvec.policy.torch_policies import as_policy
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import PoolOptions, check_integer
@@ -80,11 +80,11 @@ class EpisodeSampler(TrialRunner):
         """
         n = check_integer("n", n, 0, MOST_TRIALS)
         rate = check_epsilon(epsilon, self._trees.actions)
-        snapshot = self._share(self.policy)
+        snapshot = self._sender.snapshot(self.policy)
         plan = _Plan(snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate)
         with self._own_streams:
             episodes = map_tasks(
-                self._stepper.group, _play, n, self.seed, self._done, plan, descriptors=[snapshot.descriptor]
+                self._stepper.group, _play, n, self.seed, self._done, plan, descriptors=[snapshot.stored]
             )
         self._done += n
         return episodes
@@ -116,7 +116,7 @@ def _steps(tree: Tree, batch: Any, count: int) -> list[Any]:
 
 
 class _Plan(NamedTuple):
-    snapshot: SharedPolicy
+    snapshot: Update
     trees: Trees
     max_steps: int | None
     reward_bound: float | None
@@ -133,7 +133,7 @@ def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> E
             explore, rate = random_actions(env.action_space, plan.epsilon, streams.seed_of("exploration"))
         elif plan.noise is not None:
             explore = noisy_actions(env.action_space, plan.noise, streams.seed_of("exploration"))
-        with plan.snapshot.copy(session, streams) as policy:
+        with fresh_copy(session, plan.snapshot, streams) as policy:
             obs, beat = seeded_reset(env, streams), heartbeat(session)
             played = play(env, as_policy(policy), obs, trees, beat, max_steps=plan.max_steps, explore=explore)
         return Episode(

@@ -8,12 +8,12 @@ from shmvec.buffers.tree import Array, Tree
 from shmvec.envs.block import as_reward
 from shmvec.episodes.play import Trees, own_info, own_obs, play, seeded_reset, with_env
 from shmvec.episodes.tasks import heartbeat
+from shmvec.episodes.vectors import with_vector
 from shmvec.errors import ShmvecError
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.policy.randomness import Streams
-from shmvec.policy.shared import SharedBuffers
-from shmvec.policy.shared_policy import SharedPolicy
-from shmvec.policy.vectors import with_vector
+from shmvec.policy.shared import SharedValue
+from shmvec.policy.sync import Update, fresh_copy
 from shmvec.workers.session import Session
 
 
@@ -24,12 +24,12 @@ class Plan(NamedTuple):
     seed: int
     first: int  #: The number of the call's first evaluation.
     common_random_numbers: bool
-    snapshot: SharedPolicy | None
+    snapshot: Update | None
     max_steps: int | None
 
     @property
     def descriptors(self) -> list[Descriptor]:
-        return [] if self.snapshot is None else [self.snapshot.descriptor]
+        return [] if self.snapshot is None else [self.snapshot.stored]
 
     def streams(self, index: int) -> Streams:
         return Streams(self.seed, self.first + (0 if self.common_random_numbers else index))
@@ -45,12 +45,9 @@ class Score(NamedTuple):
     info: dict[Any, Any]
 
 
-def evaluate(session: Session, index: int, plan: Plan, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Score:
-    """Score one of the vectors, each of this dtype and shape, in the segment after the plan's."""
-    size = dtype.itemsize * int(np.prod(shape))
-    table = session.descriptors[0 if plan.snapshot is None else 1]
-    (row,) = SharedBuffers(table, [(index * size, (index + 1) * size)]).views()
-    vector = np.frombuffer(row, dtype).reshape(shape)
+def evaluate(session: Session, index: int, plan: Plan) -> Score:
+    """Score one of the vectors, whose descriptor follows those of the plan."""
+    vector = SharedValue(session.descriptors[len(plan.descriptors)]).view()[index, ...]
     session.state.pop((show_context, 0), None)  # If `dist.sample` is the caller, `resume` must reset again.
 
     def score(env: Any) -> Score:
@@ -97,7 +94,7 @@ def _score(session: Session, env: Any, obs: Any, vector: Array, index: int, plan
         return Score(
             own_obs(trees.obs, obs), as_reward(reward), bool(terminated or truncated), own_info(info)
         )
-    with plan.snapshot.copy(session, streams) as policy:
+    with fresh_copy(session, plan.snapshot, streams) as policy:
         streams.seed_surroundings(env, "step")
         act = with_vector(policy, vector.copy())
         played = play(env, act, obs, trees, beat, max_steps=plan.max_steps, record=False)

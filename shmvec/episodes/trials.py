@@ -11,9 +11,7 @@ from shmvec.episodes.play import Trees
 from shmvec.errors import UsageError
 from shmvec.ipc import linux
 from shmvec.policy.randomness import GlobalStreams, check_seed
-from shmvec.policy.shared_policy import SharedPolicy
-from shmvec.policy.snapshot import Snapshot, take_snapshot
-from shmvec.policy.staleness import ChangeWarner
+from shmvec.policy.sync import Sender
 from shmvec.stepping.owner import StepperOwner
 from shmvec.stepping.stepper import Stepper
 from shmvec.workers.options import Options, check_integer
@@ -67,8 +65,8 @@ class TrialRunner(StepperOwner):
         workers = Options.parse(options).num_workers
         if num_envs is None:
             num_envs = linux.usable_cores() if workers is None else max(workers, 1)
-        self._caches = ChangeWarner("call the cached function once, and let the policy hold the result")
-        libraries = [] if policy is None else self._snapshot(policy).libraries
+        self._sender = Sender()
+        libraries = [] if policy is None else self._sender.snapshot(policy).libraries
         # Workers import these as they start, so that `step_timeout` does not count it.
         libraries = [*libraries, "shmvec.episodes.sampler", "shmvec.episodes.scoring"]
         factory = functools.partial(env_fn)  # So that a compiled env is built as a single one.
@@ -80,13 +78,3 @@ class TrialRunner(StepperOwner):
         # Trials seed the global generators of the process that they run in, which may be this one.
         inline = len(self.worker_pids) < len(stepper.splits)
         self._own_streams = GlobalStreams(0) if inline else contextlib.nullcontext()
-
-    def _snapshot(self, policy: Any) -> Snapshot:
-        if not callable(policy) or isinstance(policy, type):
-            raise TypeError(f"policy must be a function, a callable object or a torch module, not {policy!r}")
-        snapshot = take_snapshot(policy)
-        self._caches.check(snapshot.cached)
-        return snapshot
-
-    def _share(self, policy: Any) -> SharedPolicy:
-        return SharedPolicy(self._snapshot(policy))

@@ -15,9 +15,11 @@ def is_jax_array(value: Any) -> bool:
     return (jax := sys.modules.get("jax")) is not None and isinstance(value, jax.Array)
 
 
-def is_random_key(array: Any) -> bool:
-    """Whether a JAX array holds keys: from `jax.random.key`, or pairs of uint32 from `PRNGKey`."""
-    return not isinstance(array.dtype, np.dtype) or (array.dtype == np.uint32 and array.shape[-1:] == (2,))
+def is_random_key(value: Any) -> bool:
+    """Whether this is a JAX array of keys: from `jax.random.key`, or pairs of uint32 from `PRNGKey`."""
+    return is_jax_array(value) and (
+        not isinstance(value.dtype, np.dtype) or (value.dtype == np.uint32 and value.shape[-1:] == (2,))
+    )
 
 
 def is_pytree_node(value: Any) -> bool:

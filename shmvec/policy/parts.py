@@ -13,7 +13,7 @@ import numpy as np
 
 from shmvec.policy.jax_values import jit_source
 from shmvec.policy.referenced_variables import is_library_class, variables
-from shmvec.policy.tensors import uncompiled
+from shmvec.policy.tensors import is_torch_module, uncompiled
 
 #: Values that hold nothing, and that nothing can change in place.
 PLAIN = bool, int, float, str, NoneType, enum.Enum, np.number, np.bool_
@@ -35,11 +35,11 @@ Way = tuple[Part, ...]
 
 
 def name_of(way: Way) -> str:
-    return ".".join(filter(None, (f"{part.name}" for part in way)))
+    return ".".join(filter(None, [f"{part.name}" for part in way]))
 
 
 def keys_of(way: Way) -> tuple[Any, ...]:
-    return tuple(part.key for part in way)
+    return tuple([part.key for part in way])
 
 
 def parts(value: Any) -> Iterator[Part]:
@@ -73,6 +73,10 @@ def _is_closed(cls: type) -> bool:
 def _attributes(value: Any) -> Iterator[Part]:
     state: Any = object.__getstate__(value)
     in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    if in_dict and is_torch_module(value):  # Most of its attributes are empty tables of hooks.
+        in_dict = {
+            k: v for k, v in in_dict.items() if not (k[0] == "_" and isinstance(v, dict | set) and not v)
+        }
     for name, held in (in_dict or {}).items():  # Both writes go round a frozen class's `__setattr__`.
         yield Part(name, name, held, partial(operator.setitem, vars(value), name))
     for name, held in (in_slots or {}).items():

@@ -70,20 +70,19 @@ def pack_with_policies(value: Any, policies: Any, packer: Packer | None = None) 
     The tensors of the policies are copied even if they are in shared memory, since each worker has its own
     version of the weights. Without a packer everything is copied, as another machine needs.
     """
-    (own := _ViewPickler({}, None, ())).dump(policies)
-    (finder := _ViewPickler({}, None, ()) if packer is None else _ViewPickler({}, packer, own.tensors)).dump(
-        value
-    )
-    pairs = zip(finder.arrays, keeping_views(finder.arrays), strict=True)
-    if views := {id(array): view for array, view in pairs if view is not array}:
-        (finder := _ViewPickler(views, packer, own.tensors)).dump(value)
+    (own := _ViewPickler(None, (), None)).dump(policies)
+    (survey := _ViewPickler(packer, own.tensors, None)).dump(value)
+    pairs = zip(survey.arrays, keeping_views(survey.arrays), strict=True)
+    views = {id(array): view for array, view in pairs if view is not array}
+    (pickler := _ViewPickler(packer, own.tensors, views)).dump(value)
     if packer is not None:
-        packer.code += finder.code
-    return finder.file.getvalue()
+        packer.code += pickler.code
+    return pickler.file.getvalue()
 
 
 class _ViewPickler(PolicyPickler):
-    def __init__(self, views: dict[int, Any], packer: Packer | None, copied: Container[int]) -> None:
+    def __init__(self, packer: Packer | None, copied: Container[int], views: dict[int, Any] | None) -> None:
+        """Without `views` it only lists the arrays and tensors, and its pickle is of no use."""
         self.file = io.BytesIO()
         super().__init__(self.file, None if packer is None else packer.enclosures)
         self.arrays: list[Array] = []
@@ -91,17 +90,15 @@ class _ViewPickler(PolicyPickler):
         self._views, self._packer, self._copied = views, packer, copied
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._views:
-            return self._views[id(value)].__reduce__()
         if is_tensor(value):
             self.tensors[id(value)] = value
             if id(value) in self._copied:
                 return NotImplemented
         elif type(value) is np.ndarray and not value.dtype.hasobject:
-            if (
-                self._packer is not None
-                and (large := self._packer.arrays.reduce(value)) is not NotImplemented
-            ):
-                return large
-            self.arrays.append(value)
+            if self._views is None:
+                self.arrays.append(value)
+                return tuple, ()
+            if id(value) in self._views:
+                return self._views[id(value)].__reduce__()
+            return NotImplemented if self._packer is None else self._packer.arrays.reduce(value)
         return super().reducer_override(value)

@@ -10,7 +10,7 @@ from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from shmvec.policy.jax_values import jit_source
-from shmvec.policy.parts import PLAIN, Part, Way, keys_of, parts, walk
+from shmvec.policy.parts import PLAIN, Part, keys_of, parts, walk
 from shmvec.policy.referenced_variables import is_library_class
 from shmvec.policy.tensors import is_torch_module
 from shmvec.policy.torch_policies import TorchPolicy
@@ -22,23 +22,25 @@ ScalarState = dict[tuple[Any, ...], Any]
 _OPEN_TYPES = dict, list, tuple, SimpleNamespace, FunctionType, MethodType, partial, type, TorchPolicy
 
 
-def find_scalars(policy: Any) -> dict[tuple[Any, ...], Way]:
+def _places(policy: Any) -> dict[tuple[Any, ...], Part]:
     """Each place that a plain value can be written to, whatever it holds now, by the keys that lead there."""
-    return {keys_of(way): way for way in walk(policy, _own_parts) if way[-1].write is not None}
+    return {keys_of(way): way[-1] for way in walk(policy, _own_parts) if way[-1].write is not None}
 
 
 def read_scalars(policy: Any) -> ScalarState:
-    found = {} if manages_own_weights(policy) else find_scalars(policy)
-    return {path: way[-1].value for path, way in found.items() if isinstance(way[-1].value, PLAIN)}
+    places = {} if manages_own_weights(policy) else _places(policy)
+    return {path: part.value for path, part in places.items() if isinstance(part.value, PLAIN)}
 
 
-def write_scalars(policy: Any, scalars: ScalarState) -> list[tuple[Any, ...]]:
-    """Returns the paths that the policy lacks."""
-    found = find_scalars(policy) if scalars else {}
+def write_scalars(policy: Any, scalars: ScalarState) -> list[str]:
+    """Returns the names of those that the policy has no place for."""
+    places = _places(policy) if scalars else {}
     for path, value in scalars.items():
-        if path in found and (write := found[path][-1].write) is not None:
+        if path in places and (write := places[path].write) is not None:
             write(value)
-    return [path for path in scalars if path not in found]
+    return [
+        f"{path[-1][-1] if type(path[-1]) is tuple else path[-1]}" for path in scalars if path not in places
+    ]
 
 
 def is_open(value: Any) -> bool:

@@ -1,8 +1,8 @@
-"""Hands the same bytes to any number of workers, such as a policy or its weights."""
+"""Hands one value to any number of workers, such as a policy or its weights."""
 
+import itertools
 import mmap
 import pickle
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,51 +14,53 @@ from shmvec.ipc.segment import Segment
 _COPY_BYTES = 4 << 20  # Above this, mapping pages copy-on-write is cheaper than copying them.
 
 
-class SharedBuffers:
-    """Byte strings in a segment of their own. It is written once, so no reader can see half of it."""
+def share(value: Any, purpose: str = "the policy") -> Descriptor:
+    """A new segment with a copy of `value`. It is written once, so no reader can see half of it.
 
-    def __init__(self, descriptor: Descriptor, spans: Sequence[tuple[int, int]]) -> None:
-        """Map what another process has written."""
-        self.descriptor, self.spans = descriptor, spans
-        self._memory = Segment(descriptor).memory
+    It holds a count of pieces and their sizes, and then the pieces: a pickle, and the memory of its arrays.
+    """
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    pieces = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
+    header = np.array([len(pieces), *map(len, pieces)], np.int64)
+    spans = _spans(header)
+    segment = Segment.create(spans[-1].stop, purpose)
+    segment.memory[: header.nbytes] = header.tobytes()
+    for span, piece in zip(spans, pieces, strict=True):
+        segment.memory[span] = piece
+    return segment.descriptor
 
-    @classmethod
-    def write(cls, buffers: Sequence[Any], purpose: str) -> "SharedBuffers":
-        views = [pickle.PickleBuffer(buffer).raw() for buffer in buffers]
-        spans, size = [], 0
-        for view in views:
-            spans.append((size, size + len(view)))
-            size += -(-len(view) // CACHE_LINE) * CACHE_LINE
-        shared = cls(Segment.create(size, purpose).descriptor, spans)
-        for view, (start, stop) in zip(views, spans, strict=True):
-            shared._memory[start:stop] = view
-        return shared
 
-    def views(self) -> list[memoryview]:
-        """The shared bytes themselves, read-only."""
-        return self._cut(memoryview(self._memory).toreadonly())
+class SharedValue:
+    """What `share` wrote, in any process."""
 
-    def copies(self) -> list[memoryview]:
-        """Private, writable copies, each aligned to a cache line: kernels may round by alignment."""
+    def __init__(self, descriptor: Descriptor) -> None:
+        self._descriptor, self._memory = descriptor, memoryview(Segment(descriptor).memory)
+        count = np.frombuffer(self._memory, np.int64, 1).item()
+        self._spans = _spans(np.frombuffer(self._memory, np.int64, 1 + count))
+
+    def view(self) -> Any:
+        """The value, whose arrays are read-only and stand on the shared memory."""
+        return self._load(self._memory.toreadonly())
+
+    def copy(self) -> Any:
+        """The value, whose arrays are private. Each is aligned, since kernels may round by alignment."""
         size = len(self._memory)
         if size > _COPY_BYTES:
-            return self._cut(memoryview(mmap.mmap(self.descriptor.fileno(), 0, access=mmap.ACCESS_COPY)))
+            return self._load(memoryview(mmap.mmap(self._descriptor.fileno(), 0, access=mmap.ACCESS_COPY)))
         room = np.empty(size + CACHE_LINE, np.uint8)
         start = -room.__array_interface__["data"][0] % CACHE_LINE
         private = room.data[start : start + size]
         private[:] = self._memory
-        return self._cut(private)
+        return self._load(private)
 
-    def _cut(self, whole: memoryview) -> list[memoryview]:
-        return [whole[start:stop] for start, stop in self.spans]
-
-
-def pickle_apart(value: Any) -> list[Any]:
-    """A pickle, and then the memory of each array in it, which is not copied."""
-    buffers: list[pickle.PickleBuffer] = []
-    return [pickle.dumps(value, 5, buffer_callback=buffers.append), *buffers]
+    def _load(self, memory: memoryview) -> Any:
+        pickled, *buffers = (memory[span] for span in self._spans)
+        return pickle.loads(pickled, buffers=buffers)
 
 
-def unpickle_apart(pieces: Sequence[memoryview]) -> Any:
-    """The value from what `pickle_apart` gave. Its arrays stand on these pieces."""
-    return pickle.loads(pieces[0], buffers=pieces[1:])
+def _spans(header: Any) -> list[slice]:
+    """Where the pieces lie. Each begins on a cache line."""
+    sizes = header[1:].tolist()
+    starts = itertools.accumulate(size + -size % CACHE_LINE for size in (header.nbytes, *sizes))
+    return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]

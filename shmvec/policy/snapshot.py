@@ -27,12 +27,12 @@ from shmvec.buffers.tree import Array
 from shmvec.ownership import is_library
 from shmvec.pickling.codec import WorkerCodec
 from shmvec.policy.generators import is_generator, reseed
-from shmvec.policy.jax_values import JITTED_TYPE
+from shmvec.policy.jax_values import JITTED_TYPE, is_random_key
 from shmvec.policy.overlap import keeping_views
 from shmvec.policy.pickling import PolicyPickler, reduce_torch, same
 from shmvec.policy.referenced_variables import CODE, Variable, all_variables, is_library_class
 from shmvec.policy.scalar_state import read_scalars
-from shmvec.policy.staleness import cached_weights, is_own_cache, refresh_traces, warn_stale
+from shmvec.policy.staleness import cached_weights, is_own_cache, random_keys, refresh_traces, warn_stale
 from shmvec.policy.watch import Watch
 from shmvec.policy.weights import find_weights, is_immutable
 
@@ -47,11 +47,10 @@ class Code(NamedTuple):
 
 class Snapshot(NamedTuple):
     code: Code
-    pickled_code: bytes
-    data: bytes
-    weights: list[Any]  #: Arrays, or what pickles as one. They are the policy's own, not copies.
-    libraries: list[str]  #: Installed modules that a worker needs, and may take long to import.
-    cached: dict[str, Any]  #: The arrays in the caches of its functions, which workers do not get.
+    #: The pickled code, the pickled data, and the weights, which are the policy's own arrays and not copies.
+    contents: tuple[bytes, bytes, list[Any]]
+    libraries: list[str]  #: The installed modules that it refers to.
+    unsynced: dict[str, Any]  #: By name: JAX keys, and the arrays in the caches of its functions.
 
 
 def take_snapshot(policy: Any) -> Snapshot:
@@ -61,31 +60,31 @@ def take_snapshot(policy: Any) -> Snapshot:
         data = _pickle_data(policy, weights)
         code, file = Code(data.code, data.variables), io.BytesIO()
         _CodePickler(file, weights).dump(code)
-    except _CachedWeightsError as error:
-        raise TypeError(str(error)) from None
     except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PicklingError) as error:
         raise TypeError(
             f"the policy cannot be sent to the workers: {error}. It goes with all that it refers to, so "
             "let it refer to the network alone, not to a trainer, a pool or an open file"
         ) from error
+    for name, weight in data.cached.items():
+        if is_tensor(weight) and weight.requires_grad:
+            raise TypeError(
+                f"the policy gets trainable weights from the cached function {name.partition('(')[0]}, which "
+                "each worker would run again, and so miss your training; call it once, and let the policy "
+                "hold that"
+            )
     homes = {each.__name__ if isinstance(each, ModuleType) else each.__module__ for each in data.code}
     libraries = sorted(filter(is_library, homes | weights.libraries))
-    arrays = keeping_views(weights.arrays)
-    return Snapshot(code, file.getvalue(), data.file.getvalue(), arrays, libraries, data.cached)
-
-
-def load_code(pickled_code: bytes, weights: Sequence[Array]) -> Code:
-    with _unpickling((), weights):
-        code: Code = WorkerCodec().loads(pickled_code)
-    return code
+    contents = file.getvalue(), data.file.getvalue(), keeping_views(weights.arrays)
+    held = {"": policy} | {variable.name: variable.get() for variable in data.variables}
+    return Snapshot(code, contents, libraries, data.cached | (random_keys(held) if data.has_keys else {}))
 
 
 class Copier:
     """A worker's side of one snapshot. It lends the same copy for as long as episodes leave it unchanged."""
 
-    def __init__(self, code: Code, read: Callable[[], tuple[Any, Sequence[Array]]]) -> None:
-        """`read()` gives the snapshot's data, and a new copy of its weights."""
-        self._read, (self._code, self._variables) = read, code
+    def __init__(self, read: Callable[[], tuple[bytes, bytes, Sequence[Array]]], code: Code | None) -> None:
+        """`read()` gives a new copy of the snapshot's contents. `code` is for the process that took it."""
+        self._read, (self._code, self._variables) = read, code or _load_code(*read())
         self._first: list[Any] | None = self._load()
         self._watch = Watch(self._first, self._code)
         self._has_jit = any(getattr(each, "__name__", None) == JITTED_TYPE for each in self._code)
@@ -118,10 +117,16 @@ class Copier:
             self._first = first
 
     def _load(self) -> list[Any]:
-        data, weights = self._read()
+        _, data, weights = self._read()
         with _unpickling(self._code, weights):
             load = pickle.Unpickler(io.BytesIO(data)).load
             return [load() for _ in range(len(self._variables) + 2)]
+
+
+def _load_code(pickled_code: bytes, data: bytes, weights: Sequence[Array]) -> Code:
+    with _unpickling((), weights):
+        code: Code = WorkerCodec().loads(pickled_code)
+    return code
 
 
 def _is_own_code(code: Any) -> bool:
@@ -207,7 +212,8 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.variables: list[Variable] = []
         self.generators: list[Any] = []
         self._weights = weights
-        self.cached: dict[str, Any] = {}
+        self.cached: dict[str, Any] = {}  #: A cached function goes by name, so workers do not get these.
+        self.has_keys = False
         self._of_spaces: set[int] = set()
 
     def reducer_override(self, value: Any) -> Any:
@@ -219,26 +225,13 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.code.append(value)
             return _entry, (_CODE, len(self.code) - 1)
         if is_own_cache(value):
-            self._note_cache(value)
+            self.cached |= cached_weights(value)
+        self.has_keys |= is_random_key(value)
         if is_generator(value) and id(value) not in self._of_spaces:
             self.generators.append(value)
             if isinstance(value, Space):  # It makes its generator on first use, which must change nothing.
                 self._of_spaces.add(id(value._np_random))
         return NotImplemented
-
-    def _note_cache(self, function: Any) -> None:
-        """A cached function goes by name, so each worker fills a cache of its own."""
-        self.cached |= (weights := cached_weights(function))
-        if any(is_tensor(weight) and weight.requires_grad for weight in weights.values()):
-            raise _CachedWeightsError(
-                f"the policy gets trainable weights from the cached function {function.__name__}, which "
-                "each worker would run again, and so miss your training; call it once, and let the policy "
-                "hold that"
-            )
-
-
-class _CachedWeightsError(Exception):
-    """Of its own type, so that it is not taken for a value that merely cannot be pickled."""
 
 
 def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
@@ -257,8 +250,6 @@ def _pickle_data(policy: Any, weights: _Weights) -> _DataPickler:
             seen.add(variable)
             try:
                 pickler.dump(value)
-            except _CachedWeightsError:
-                raise
             except Exception as error:
                 arrays = find_weights(value).values()
                 if not all(map(is_immutable, arrays)):

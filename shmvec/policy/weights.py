@@ -4,6 +4,7 @@ Tensors and writable arrays are written in place. JAX arrays and read-only array
 array takes their place.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -42,7 +43,7 @@ def _find(policy: Any) -> dict[str, Way]:
     repeat: set[int] = set()
     for way in walk(policy, _weighty_parts, repeat):
         # A copy's random key stays its own, or all copies would draw alike after each sync.
-        if not is_array(value := way[-1].value) or (is_jax_array(value) and is_random_key(value)):
+        if not is_array(value := way[-1].value) or is_random_key(value):
             continue
         name = name_of(way)
         while name in found:
@@ -64,9 +65,9 @@ def _weighty_parts(value: Any) -> Iterable[Part]:
 
 
 def get_weights(policy: Any) -> Any:
-    """A copy of a policy's weights as `{name: array}`, or whatever its own `get_weights` returns."""
+    """A copy of a policy's weights as `{name: array}`, or of what its own `get_weights` returns."""
     if manages_own_weights(policy):
-        return policy.get_weights()
+        return copy.deepcopy(policy.get_weights())  # It mostly returns the live arrays, as `state_dict` does.
     return {name: copy_to_numpy(weight) for name, weight in find_weights(policy).items()}
 
 

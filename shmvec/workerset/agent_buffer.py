@@ -22,6 +22,7 @@ class AgentBuffer:
         self.returns = np.zeros(count)  #: Of the episodes in progress, before clipping.
         self._batches: list[dict[str, Any]] = []
         self._infos: list[dict[Any, Any]] = []
+        self._versions: list[int] = []
         self._finals: list[list[Any]] = [[] for _ in range(count)]
 
     def observe(self, rows: Array, obs: Any) -> None:
@@ -29,7 +30,7 @@ class AgentBuffer:
         self.alive[rows] = True
         put_rows(self.obs, rows, obs)
 
-    def record(self, rows: Array, infos: list[dict[Any, Any]], **columns: Any) -> None:
+    def record(self, rows: Array, infos: list[dict[Any, Any]], version: int, **columns: Any) -> None:
         """Note a step in these envs. `columns` are fields of Fragment."""
         if self._batches and columns["extras"].keys() != (usual := self._batches[0]["extras"].keys()):
             raise MismatchError(
@@ -38,6 +39,7 @@ class AgentBuffer:
             )
         self._batches.append(columns | {"rows": rows, "t": self.t[rows]})
         self._infos += infos
+        self._versions += [version] * len(rows)
         self.t[rows] += 1
         self.alive[rows] = False
 
@@ -47,12 +49,22 @@ class AgentBuffer:
             self._finals[row].append(take_rows(obs, [position]))
         self.t[rows] = 0
 
-    def take_fragments(self, worker_index: int, version: int) -> Iterator[Fragment]:
+    def truncate(self) -> None:
+        """End each running episode at the last step that was recorded for it."""
+        running = self.alive & (self.t > 0)
+        for batch in reversed(self._batches):
+            batch["truncated"] |= (last := running[batch["rows"]])
+            self.end(rows := batch["rows"][last], take_rows(self.obs, rows))
+            running[rows] = False
+        self.alive[:], self.t[:], self.returns[:] = False, 0, 0
+
+    def take_fragments(self, worker_index: int) -> Iterator[Fragment]:
         """A fragment for each env in which the agent has acted since the last call."""
         if not self._batches:
             return
         steps, infos, finals = join(self._batches), self._infos, self._finals
-        self._batches, self._infos, self._finals = [], [], [[] for _ in finals]
+        steps["versions"] = np.array(self._versions)
+        self._batches, self._infos, self._versions, self._finals = [], [], [], [[] for _ in finals]
         envs = steps.pop("rows")
         order = envs.argsort(kind="stable")
         for row, own in enumerate(np.split(order, np.bincount(envs).cumsum()[:-1])):
@@ -68,7 +80,6 @@ class AgentBuffer:
                 last_rows=last.nonzero()[0],
                 last_obs=join(finals[row]),
                 infos=[infos[step] for step in own.tolist()],
-                versions=np.full(len(own), version),
                 policy_id=self.policy_id,
                 agent_id=self.agent_id,
                 worker_index=worker_index,

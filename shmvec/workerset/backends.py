@@ -1,19 +1,15 @@
 """Where remote workers live: in processes on this machine, or in Ray actors."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from shmvec.context.libraries import needed_libraries
 from shmvec.ipc.channel import bundle, unbundle
 from shmvec.pickling.packing import Packer
-from shmvec.policy.shared import SharedBuffers, pickle_apart, unpickle_apart
+from shmvec.policy.shared import SharedValue, share
 from shmvec.workers.options import Options
-from shmvec.workers.session import Session
 from shmvec.workers.supervisor import Supervision, Supervisor
-
-#: In a worker, it gives a copy of a shared value that came with the current call.
-Loader = Callable[[Session], Any]
 
 
 class Backend(Protocol):
@@ -26,8 +22,8 @@ class Backend(Protocol):
     def share(self, value: Any) -> Any:
         """A snapshot of `value`, stored once for any number of workers."""
 
-    def enclose(self, shared: Sequence[Any]) -> tuple[list[Loader], Sequence[Any]]:
-        """For results of `share`: a loader for each, and the descriptors of the call that runs those."""
+    def enclose(self, shared: Sequence[Any]) -> Sequence[Any]:
+        """The descriptors of a call that brings these results of `share` to `load_enclosed`."""
 
     def warn_of_differences(self) -> None: ...
 
@@ -43,18 +39,18 @@ class Processes:
     def add(self, resources: Sequence[Mapping[str, float]]) -> None:
         self.supervisor.add(len(resources))
 
-    def share(self, value: Any) -> SharedBuffers:
-        return SharedBuffers.write(pickle_apart(value), "the weights")
+    def share(self, value: Any) -> Any:
+        return share(value, "the weights")
 
-    def enclose(self, shared: Sequence[SharedBuffers]) -> tuple[list[Loader], Sequence[Any]]:
-        loaders: list[Loader] = [
-            functools.partial(_load, index, each.spans) for index, each in enumerate(shared)
-        ]
-        return loaders, [bundle([each.descriptor for each in shared])] if shared else []
+    def enclose(self, shared: Sequence[Any]) -> Sequence[Any]:
+        return [bundle(shared)] if shared else []
 
 
-def _load(index: int, spans: Sequence[tuple[int, int]], session: Session) -> Any:
-    return unpickle_apart(SharedBuffers(unbundle(session.descriptors[0])[index], spans).copies())
+def load_enclosed(descriptors: Sequence[Any], index: int) -> Any:
+    """In a worker, a copy of one of the shared values that came with the call. Ray hands over pickles."""
+    if isinstance(descriptors[0], bytes):
+        return pickle.loads(descriptors[index])
+    return SharedValue(unbundle(descriptors[0])[index]).copy()
 
 
 def open_cluster(options: Options) -> Backend:

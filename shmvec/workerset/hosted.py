@@ -1,31 +1,24 @@
 """The far side of a `RemoteWorker`: what runs in its process, on either backend."""
 
 import dataclasses
+import functools
 import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shmvec.pickling.packing import Unpacker
 from shmvec.policy.randomness import derive_seed
-from shmvec.policy.scalar_state import ScalarState
-from shmvec.policy.updates import apply_scalars
+from shmvec.policy.sync import Receiver, Update
 from shmvec.workers.session import BlockBroken
-from shmvec.workerset.backends import Loader
+from shmvec.workerset.backends import load_enclosed
 from shmvec.workerset.filters import Statistics
 from shmvec.workerset.metrics import Metrics
 from shmvec.workerset.settings import Place, Spaces
 from shmvec.workerset.streams import reseed_built, reseed_copy
 from shmvec.workerset.worker import Worker
 
-
-class Install(NamedTuple):
-    """One policy's weights, as they travel with a call."""
-
-    policy_id: Hashable
-    serial: int  #: A worker skips weights that are no newer than its own.
-    version: int
-    scalars: ScalarState
-    load: Loader
+#: By policy id, in the order in which the call encloses what they have stored.
+Updates = Mapping[Hashable, Update]
 
 
 class CallResult(NamedTuple):
@@ -40,22 +33,19 @@ class CallResult(NamedTuple):
 class _Hosted:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self.installed: dict[Hashable, Install] = {}
+        self.receivers = {policy_id: Receiver() for policy_id in worker.policies}
         self.installs = self.steps_told = 0
 
-    def install(self, session: Any, installs: Sequence[Install]) -> None:
-        for new in installs:
-            if (last := self.installed.get(new.policy_id)) is None or new.serial > last.serial:
-                self.worker.set_weights({new.policy_id: new.load(session)}, new.version)
-                # Only what has changed, so that a number that the user set on this one worker stays.
-                known = {} if last is None else last.scalars
-                changed = dict(item for item in new.scalars.items() if item not in known.items())
-                apply_scalars(self.worker.policies[new.policy_id], changed)
-                self.installed[new.policy_id] = new
+    def install(self, session: Any, updates: Updates) -> None:
+        for index, (policy_id, update) in enumerate(updates.items()):
+            load = functools.partial(load_enclosed, session.descriptors, index)
+            if self.receivers[policy_id].write(self.worker.policies[policy_id], update, load):
+                self.worker.weights_versions[policy_id] = update.version
                 self.installs += 1
 
 
-def build(session: Any, sealed_settings: bytes, place: Place) -> Spaces:
+def build(session: Any, sealed_settings: bytes, place: Place) -> tuple[Spaces, set[str]]:
+    """Returns the spaces of the policies, and the names of the accelerated classes."""
     resident = session.block
     with session.starting():
         packed, arrays = pickle.loads(sealed_settings)
@@ -68,30 +58,28 @@ def build(session: Any, sealed_settings: bytes, place: Place) -> Spaces:
         reseed_built([*worker.policies.values()], derive_seed(*identity, "built"))
     if not place.generation:
         resident.report_settings()
-    return worker._spaces
+    return worker._spaces, worker._accelerated
 
 
-def rebuild(
-    session: Any, sealed_settings: bytes, place: Place, generation: int, installs: Sequence[Install]
-) -> None:
+def rebuild(session: Any, sealed_settings: bytes, place: Place, generation: int, updates: Updates) -> None:
     """Set up a replacement. If that fails, so has the replacement."""
     try:
         build(session, sealed_settings, dataclasses.replace(place, generation=generation, validates=False))
-        session.block.target.install(session, installs)
+        session.block.target.install(session, updates)
     except Exception as error:
         raise BlockBroken({0: error}) from None
 
 
 def run(
     session: Any,
-    installs: Sequence[Install],
+    updates: Updates,
     statistics: Statistics,
     method: Callable[..., Any] | None,
     args: Sequence[Any],
 ) -> CallResult:
     """Take on new weights and the merged filter, and then call `method(worker, *args)`."""
     hosted: _Hosted = session.block.target
-    hosted.install(session, installs)
+    hosted.install(session, updates)
     worker = hosted.worker
     worker._metrics.filters.statistics = statistics
     result = None if method is None else method(worker, *args)

@@ -46,6 +46,11 @@ class Metrics:
         self.episodes: deque[EpisodeRecord] = deque(maxlen=KEPT_EPISODES)
         self.filters = Filters()
 
+    def take_episodes(self) -> list[EpisodeRecord]:
+        empty: deque[EpisodeRecord] = deque(maxlen=KEPT_EPISODES)
+        episodes, self.episodes = [*self.episodes], empty  # No call, so no interrupt, comes between these.
+        return episodes
+
     def take_news(self) -> "Metrics":
         """Remove and return what has been added since the last call."""
         news = Metrics()

@@ -20,7 +20,7 @@ class Outputs:
     def __init__(self) -> None:
         self._writers: dict[Hashable, DatasetWriter] = {}
         self.pending: list[Fragment] = []  #: Sampled, but not yet returned to the user.
-        #: By policy id: its writer's count of writes before `pending`; None if it has refused them.
+        #: By policy id: its writer's count of writes before `pending`; None if they are not to be written.
         self._writes_before: dict[Hashable, int | None] = {}
 
     def open(self, path: str | os.PathLike[str], spaces: Spaces, several: bool, infos: bool) -> None:
@@ -34,12 +34,15 @@ class Outputs:
     def episodes_written(self) -> int:
         return sum(writer.episodes_written for writer in self._writers.values())
 
-    def deliver(self) -> list[Fragment]:
-        """Write the pending fragments, and return them. If this raises, they stay pending."""
+    def begin(self, *, written: bool) -> list[Fragment]:
+        """The list for the next sample to go into. Only if it is `written` does it reach the datasets."""
+        self._writes_before = {} if written else dict.fromkeys(self._writers)
+        return self.pending
+
+    def write(self) -> None:
+        """Write the pending fragments, which stay pending."""
         for policy_id in self._writers:
             self._write(policy_id)
-        fragments, self.pending, self._writes_before = self.pending, [], {}
-        return fragments
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

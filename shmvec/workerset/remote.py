@@ -1,36 +1,25 @@
 """A worker in another process, on either backend: its calls and its weights."""
 
 import dataclasses
-import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shmvec.datasets.fragment import Fragment
 from shmvec.errors import UsageError
-from shmvec.policy.scalar_state import ScalarState
+from shmvec.policy.sync import Update
 from shmvec.workers.group import Call, WorkerGroup
 from shmvec.workers.ticket import Ticket
 from shmvec.workerset import hosted
 from shmvec.workerset.backends import Backend
 from shmvec.workerset.filters import Statistics
-from shmvec.workerset.hosted import CallResult, Install
+from shmvec.workerset.hosted import CallResult, Updates
 from shmvec.workerset.metrics import Metrics
 from shmvec.workerset.settings import Place, Settings
 from shmvec.workerset.worker import Worker
 
 MOST_TRIES = 4  #: Of one call. What fails this many workers in a row will fail the next too.
-
-_serials = itertools.count()
-
-
-class WeightUpdate(NamedTuple):
-    """One policy's weights, as the backend shares them."""
-
-    shared: Any
-    version: int
-    scalars: ScalarState
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,9 +38,8 @@ class Connection:
         self, backend: Backend, settings: Settings, sealed_settings: bytes, metrics: Metrics
     ) -> None:
         self.backend, self.settings, self.metrics = backend, settings, metrics
-        self.sealed_settings = (
-            sealed_settings  #: As they were at the start, so that all workers are built alike.
-        )
+        #: As they were at the start, so that all workers are built alike.
+        self.sealed_settings = sealed_settings
         self.workers: list[RemoteWorker] = []  #: By their place in the group, those that have stopped too.
         self.group = WorkerGroup(backend.supervisor, self._set_up_replacement, independent=True)
         self.lock = threading.RLock()  #: Held around each use of the group, and never while sleeping.
@@ -107,8 +95,11 @@ class Connection:
 
     def _set_up_replacement(self, position: int, generation: int) -> Call:
         worker = self.workers[position]
-        installs, descriptors = worker._installs(worker._wanted)
-        return hosted.rebuild, (self.sealed_settings, worker._place, generation, installs), descriptors
+        arguments = self.sealed_settings, worker._place, generation, (updates := worker._wanted)
+        return hosted.rebuild, arguments, self.enclose(updates)
+
+    def enclose(self, updates: Updates) -> Sequence[Any]:
+        return self.backend.enclose([update.stored for update in updates.values()])
 
 
 def is_settled(call: PendingCall) -> bool:
@@ -135,7 +126,7 @@ class RemoteWorker:
         self.worker_index = place.index
         self._connection, self._place, self._position = connection, place, place.index - 1
         self._stopped = False
-        self._wanted: dict[Hashable, tuple[int, WeightUpdate]] = {}  # Each with its serial.
+        self._wanted: dict[Hashable, Update] = {}
         self._installed: dict[Hashable, int] = {}  # The serials that it is known to have.
         self._steps = self._deliveries = self._restarts = 0
         self._own_sample: PendingCall | None = None  # That of a `sample` that was interrupted.
@@ -187,10 +178,9 @@ class RemoteWorker:
         """
         self._check_running()
         for policy_id in self._connection.settings.check_ids(weights, "weights"):
-            before = _, last = self._wanted[policy_id]
-            shared = self._connection.backend.share(weights[policy_id])
+            before, stored = self._wanted[policy_id], self._connection.backend.share(weights[policy_id])
             self._want(
-                {policy_id: WeightUpdate(shared, last.version if version is None else version, last.scalars)}
+                {policy_id: Update(stored, before.version if version is None else version, before.scalars)}
             )
             try:
                 self._call(None)
@@ -227,13 +217,13 @@ class RemoteWorker:
         newer ones overtake."""
         self._check_running()
         group, statistics = self._connection.group, self._connection.metrics.filters.statistics
-        due = {key: each for key, each in self._wanted.items() if self._installed.get(key) != each[0]}
-        installs, descriptors = self._installs(due)
+        due = {key: each for key, each in self._wanted.items() if self._installed.get(key) != each.serial}
+        descriptors = self._connection.enclose(due)
         request = group.request(
-            self._position, hosted.run, installs, statistics, method, args, descriptors=descriptors
+            self._position, hosted.run, due, statistics, method, args, descriptors=descriptors
         )
         ticket = group.prepare_call({self._position: request}, retries=MOST_TRIES - 1)
-        return PendingCall(self, ticket, {each.policy_id: each.serial for each in installs})
+        return PendingCall(self, ticket, {key: each.serial for key, each in due.items()})
 
     def _send(self, call: PendingCall) -> None:
         self._connection.uncounted.append(call)
@@ -246,19 +236,8 @@ class RemoteWorker:
             self._connection.group.resume_sending()
         return call is not None and call.ticket.sent
 
-    def _want(self, updates: Mapping[Hashable, WeightUpdate]) -> None:
-        self._wanted = self._wanted | {key: (next(_serials), update) for key, update in updates.items()}
-
-    def _installs(
-        self, updates: Mapping[Hashable, tuple[int, WeightUpdate]]
-    ) -> tuple[list[Install], Sequence[Any]]:
-        loaders, descriptors = self._connection.backend.enclose(
-            [update.shared for _, update in updates.values()]
-        )
-        return [
-            Install(key, serial, update.version, update.scalars, load)
-            for (key, (serial, update)), load in zip(updates.items(), loaders, strict=True)
-        ], descriptors
+    def _want(self, updates: Updates) -> None:
+        self._wanted = self._wanted | {key: update.renewed() for key, update in updates.items()}
 
     def _stats(self) -> dict[str, Any]:
         links = self._connection.group.links

@@ -1,9 +1,7 @@
 """The remote workers of a set: who is in it, which weights they are to have, and who is sampling."""
 
-import dataclasses
 import functools
 import pickle
-import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ from shmvec.datasets.fragment import Fragment
 from shmvec.errors import UsageError
 from shmvec.pickling.packing import Packer
 from shmvec.policy.pickling import pack_with_policies
-from shmvec.policy.scalar_state import ScalarState
+from shmvec.policy.sync import Sender, Update
 from shmvec.workers import faults
 from shmvec.workers.options import Options
 from shmvec.workerset import hosted
@@ -21,12 +19,11 @@ from shmvec.workerset.remote import (
     Connection,
     PendingCall,
     RemoteWorker,
-    WeightUpdate,
     is_settled,
     result_of,
     stop_all,
 )
-from shmvec.workerset.settings import Place, Settings, Spaces, alike
+from shmvec.workerset.settings import Settings, Spaces, alike
 from shmvec.workerset.worker import Worker
 
 Resources = Mapping[str, float] | Callable[[int], Mapping[str, float]] | None
@@ -39,21 +36,18 @@ class RemoteWorkers:
         """Starts nothing before the first `add`."""
         self.members: list[RemoteWorker] = []
         self.spaces: Spaces | None = None
-        self.unlimited_restarts = False
+        self.accelerated: set[str] = set()
         self._backend_name, self._settings, self._options = backend, settings, options
         self._metrics, self._resources = metrics, resources
         self._connection: Connection | None = None
-        self._updates: dict[Hashable, WeightUpdate] = {}
+        self._senders: dict[Hashable, Sender] = {}
+        self._updates: dict[Hashable, Update] = {}
         self._sampling: dict[RemoteWorker, PendingCall] = {}
 
     @property
     def everyone(self) -> list[RemoteWorker]:
         """Those that have left the set too."""
         return [] if self._connection is None else self._connection.workers
-
-    @property
-    def started(self) -> bool:
-        return self._connection is not None
 
     @property
     def has_weights(self) -> bool:
@@ -64,20 +58,13 @@ class RemoteWorkers:
         connection = self._connection or self._open()
         group, known = connection.group, len(connection.group.supervisor.splits)
         indices = range(known + 1, known + count + 1)
+        size = len(self.members) + count
         places = [
-            Place(
-                index,
-                len(self.members) + count,
-                0,
-                validate and index == known + 1,
-                self._pool_options(index),
-            )
+            self._settings.place(index, size, validate and index == known + 1, self._options)
             for index in indices
         ]
-        resources, added = (
-            [*map(self._resources_of, indices)],
-            [RemoteWorker(connection, each) for each in places],
-        )
+        resources = [*map(self._resources_of, indices)]
+        added = [RemoteWorker(connection, place) for place in places]
         try:
             with connection.lock:
                 connection.workers[known:] = added
@@ -88,13 +75,15 @@ class RemoteWorkers:
                     for at, place in enumerate(places, known)
                 ]
             waiting = dict(zip(builds, added, strict=True))
-            spaces = {}
+            built = {}
             while waiting:  # In any order, so that a failure waits for no slow neighbour.
                 connection.wait(lambda: any(map(group.is_done, waiting)))
                 for build in list(filter(group.is_done, waiting)):
-                    spaces[waiting.pop(build)] = group.result(build, build.workers[0])
+                    built[waiting.pop(build)] = group.result(build, build.workers[0])
             for worker in added:
-                self._check_spaces(worker, spaces[worker])
+                spaces, accelerated = built[worker]
+                self._check_spaces(worker, spaces)
+                self.accelerated |= accelerated
             connection.backend.warn_of_differences()
             self._send_weights(added, self._updates)
         except BaseException:
@@ -113,14 +102,20 @@ class RemoteWorkers:
         self._sampling = {worker: due for worker, due in self._sampling.items() if worker in workers}
         self.members = workers
 
-    def sync(
-        self, weights: Mapping[Hashable, Any], scalars: Mapping[Hashable, ScalarState], version: int
-    ) -> None:
-        assert self._connection is not None
-        share = self._connection.backend.share
-        updates = {key: WeightUpdate(share(value), version, scalars[key]) for key, value in weights.items()}
-        self._updates |= updates
-        self._send_weights(self.members, updates)
+    def follow(self, local: Worker) -> None:
+        """Note the local worker's spaces, and its policies as they were built."""
+        self.spaces = self.spaces or local._spaces
+        self._senders = {key: Sender(policy) for key, policy in local.policies.items()}
+
+    def sync(self, policies: Mapping[Hashable, Any], version: int) -> None:
+        """It stores nothing until a worker has been added."""
+        if self._connection is not None:
+            share = self._connection.backend.share
+            updates = {
+                key: self._senders[key].weights(each, version, share) for key, each in policies.items()
+            }
+            self._updates |= updates
+            self._send_weights(self.members, updates)
 
     def start_apply(self, function: Callable[..., Any], *args: Any) -> list[PendingCall]:
         return [worker._start(Worker.apply, function, *args) for worker in self.members]
@@ -160,9 +155,7 @@ class RemoteWorkers:
                     connection.uncounted, connection.sealed_settings = [], b""
                     connection.group.close()
 
-    def _send_weights(
-        self, workers: Sequence[RemoteWorker], updates: Mapping[Hashable, WeightUpdate]
-    ) -> None:
+    def _send_weights(self, workers: Sequence[RemoteWorker], updates: hosted.Updates) -> None:
         """A worker that is in the middle of a sample takes them with its next call, and is not waited for."""
         for worker in workers:
             worker._want(updates)
@@ -177,21 +170,10 @@ class RemoteWorkers:
                 f"the env creator, policies and callbacks must be picklable to reach workers ({error}). "
                 "Create that object inside the env creator, or inside a function that builds the policy"
             ) from error
-        options = self._options
-        if self.unlimited_restarts:
-            options = dataclasses.replace(options, max_restarts=sys.maxsize)
-        backend = Processes(options, packer, packed) if local else open_cluster(options)
+        backend = Processes(self._options, packer, packed) if local else open_cluster(self._options)
         sealed = pickle.dumps((packed, packer.finish()))
         self._connection = Connection(backend, self._settings, packer.enclosures.seal(sealed), self._metrics)
         return self._connection
-
-    def _pool_options(self, index: int) -> dict[str, Any]:
-        """For the pool in which a worker steps its envs."""
-        options = self._options
-        pool = {key: getattr(options, key) for key in ("worker_threads", "start_timeout", "close_timeout")}
-        if options.worker_init is not None and self._settings.env_processes:
-            pool["worker_init"] = functools.partial(init_as, options.worker_init, index)
-        return pool | {"worker_environ": options.environ_of(index)}
 
     def _resources_of(self, index: int) -> dict[str, float]:
         given = (self._resources(index) if callable(self._resources) else self._resources) or {}
@@ -212,8 +194,3 @@ class RemoteWorkers:
                     f"policy {policy_id!r} has the spaces {found[policy_id]} in worker {worker.worker_index} "
                     f"but elsewhere {usual}; the envs of all workers must agree in shapes and dtypes"
                 )
-
-
-def init_as(worker_init: Callable[[int], object], index: int, process: int) -> None:
-    """The env processes of a worker count as that worker."""
-    worker_init(index)

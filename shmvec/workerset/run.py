@@ -1,4 +1,4 @@
-"""The sampling loop of a worker: one unbroken run of its envs, from a seeded reset on."""
+"""The sampling loop of a worker: it steps the envs, and gathers the steps of one sample at a time."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -32,7 +32,6 @@ class Run:
         self,
         settings: Settings,
         envs: WorkerEnvs,
-        seeds: list[int],
         buffers: list[AgentBuffer],
         metrics: Metrics,
         callbacks: dict[str, Callable[..., Any]],
@@ -43,54 +42,69 @@ class Run:
         self._buffers_by_policy: dict[Hashable, list[AgentBuffer]] = {}
         for buffer in buffers:
             self._buffers_by_policy.setdefault(buffer.policy_id, []).append(buffer)
-        self._episode_ids = np.array(seeds, np.int64) << 32
+        self._episode_ids = np.zeros(envs.count, np.int64)
         self._episodes: dict[int, EpisodeRecord] = {}
         self._lengths = np.zeros(envs.count, np.int64)
-        self._observe(np.arange(envs.count), envs.reset(seeds))
+        self._rows: Array = np.arange(envs.count)  # The envs that this sample still has to step.
+        self._rounds = self._steps = 0
+        # These two say what an interrupt that did not wait for the end of a step has left behind.
+        self.needs_reset = True  #: The envs may not be where the buffers have them.
+        self.is_torn = False  #: The buffers hold a part of a step.
 
-    def sample(self, worker: SamplingWorker, beat: Callable[[], None]) -> tuple[list[Fragment], int]:
+    @property
+    def has_sample(self) -> bool:
+        return not len(self._rows)
+
+    def reset(self, seeds: list[int]) -> None:
+        """Begin new episodes. Those that are running count as truncated, and their steps stay."""
+        views = self._envs.reset(seeds)
+        self.is_torn = True
+        for buffer in self._buffers:
+            buffer.truncate()
+        self._episode_ids = np.array(seeds, np.int64) << 32
+        self._episodes.clear()
+        self._lengths[:] = 0
+        self._observe(np.arange(self._envs.count), views)
+        self.needs_reset = self.is_torn = False
+
+    def take_sample(self, worker_index: int) -> tuple[list[Fragment], int]:
         """The fragments, by env and then by agent, and how many env steps they took."""
-        rows, rounds, steps = np.arange(self._envs.count), 0, 0
-        whole = self._settings.batch_mode == "complete_episodes"
-        while len(rows):
-            ended = self._step(worker, rows)
-            beat()
-            rounds, steps = rounds + 1, steps + len(rows)
-            if rounds >= self._settings.fragment_length:
-                # An env waits at the start of an episode, so that no episode sees two versions.
-                rows = np.delete(rows, ended) if whole else rows[:0]
-        versions = worker.weights_versions
-        found = [
-            f
-            for buffer in self._buffers
-            for f in buffer.take_fragments(worker.worker_index, versions[buffer.policy_id])
-        ]
+        self.is_torn, steps = True, self._steps
+        found = [fragment for buffer in self._buffers for fragment in buffer.take_fragments(worker_index)]
+        self._rows, self._rounds, self._steps, self.is_torn = np.arange(self._envs.count), 0, 0, False
         return sorted(found, key=lambda fragment: fragment.vector_index), steps
 
-    def _step(self, worker: SamplingWorker, rows: Array) -> list[int]:
-        """Step these envs. Returns the positions of those whose episode ended."""
+    def step(self, worker: SamplingWorker) -> None:
+        rows = self._rows
         if len(self._episodes) < self._envs.count:
             self._begin_episodes(worker, rows)
         moves: dict[AgentBuffer, Move] = {}
         for policy_id, buffers in self._buffers_by_policy.items():
             moves |= self._call_policy(worker.policies[policy_id], buffers, rows)
-        step = self._envs.step(
-            rows,
-            {
-                buffer.agent_id: self._env_actions(buffer, moves.get(buffer), len(rows))
-                for buffer in self._buffers
-            },
-        )
+        actions = {
+            buffer.agent_id: self._env_actions(buffer, moves.get(buffer), len(rows))
+            for buffer in self._buffers
+        }
+        self.needs_reset = True
+        step = self._envs.step(rows, actions)
+        self.is_torn = True
         for buffer, move in moves.items():
-            self._record(buffer, rows, move, step.outcomes[buffer.agent_id])
+            version = worker.weights_versions[buffer.policy_id]
+            self._record(buffer, rows, move, step.outcomes[buffer.agent_id], version)
         self._lengths[rows] += 1
         self._observe(rows, step.views)
+        self._rounds, self._steps = self._rounds + 1, self._steps + len(rows)
+        if self._rounds >= self._settings.fragment_length:
+            # An env waits at the start of an episode, so that no episode sees two versions.
+            whole = self._settings.batch_mode == "complete_episodes"
+            self._rows = np.delete(rows, step.ended) if whole else rows[:0]
+        self.is_torn = False
         if on_step := self._callbacks.get("on_episode_step"):
             for row, info in zip(rows.tolist(), step.infos, strict=True):
                 on_step(worker, self._update(row, info))
         for position in step.ended:
             self._end_episode(worker, rows.item(position), step.infos[position])
-        return step.ended
+        self.needs_reset = False
 
     def _call_policy(self, policy: Any, buffers: list[AgentBuffer], rows: Array) -> dict[AgentBuffer, Move]:
         """One call of the policy, for all its agents in all these envs."""
@@ -119,7 +133,7 @@ class Run:
         put_rows(padded := blank(tree, count), where, actions)
         return padded
 
-    def _record(self, buffer: AgentBuffer, rows: Array, move: Move, outcome: Outcome) -> None:
+    def _record(self, buffer: AgentBuffer, rows: Array, move: Move, outcome: Outcome, version: int) -> None:
         where, obs, actions, extras = move
         rows, rewards = rows[where], outcome.rewards[where]
         terminated, truncated = outcome.terminated[where], outcome.truncated[where]
@@ -127,6 +141,7 @@ class Run:
         buffer.record(
             rows,
             [outcome.infos[position] for position in where.tolist()],
+            version,
             obs=obs,
             actions=actions,
             rewards=clipped(rewards, self._settings.reward_bound),
@@ -154,7 +169,7 @@ class Run:
         )
 
     def _begin_episodes(self, worker: SamplingWorker, rows: Array) -> None:
-        for row in rows[self._lengths[rows] == 0].tolist():
+        for row in [row for row in rows.tolist() if row not in self._episodes]:
             episode = self._episodes[row] = EpisodeRecord(
                 self._episode_ids.item(row), worker.worker_index, row
             )

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from gymnasium import Space
 
 from shmvec.buffers.tree import Tree, shape_of
-from shmvec.workers.options import check_integer
+from shmvec.workers.options import Options, check_integer
 
 CALLBACKS = "on_episode_start", "on_episode_step", "on_episode_end", "postprocess_fragment", "on_sample_end"
+_NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps", "restart"
+_FOR_POOLS = "worker_threads", "start_timeout", "close_timeout", "accelerate"
 
 #: An observation space and an action space, by agent or by policy.
 Spaces = dict[Hashable, tuple[Space[Any], Space[Any]]]
@@ -98,6 +101,17 @@ class Settings:
         self.check_ids(self.policies_to_train, "policies_to_train")
         self._check_callbacks()
 
+    def place(self, index: int, num_workers: int, validates: bool, options: Options) -> Place:
+        """That of a new worker. The set itself times a remote worker's steps, and runs its `worker_init`."""
+        pool = {name: getattr(options, name) for name in _FOR_POOLS}
+        if index:
+            pool["worker_environ"] = options.environ_of(index)
+        else:
+            pool["step_timeout"] = options.step_timeout
+        if options.worker_init is not None and (self.env_processes or not index):
+            pool["worker_init"] = functools.partial(_init_as, options.worker_init, index)
+        return Place(index, num_workers, 0, validates, pool)
+
     def check_ids(self, ids: Any, name: str) -> list[Hashable]:
         """These policy ids as a list; None stands for all."""
         if isinstance(ids, str):
@@ -132,6 +146,18 @@ class Settings:
         names = list(given) if isinstance(given, Mapping) else ours
         if set(names) - set(CALLBACKS) or not (names or isinstance(given, Mapping)):
             raise ValueError(f"callbacks may have {', '.join(CALLBACKS)}, but has {names or 'none of them'}")
+
+
+def parse_options(options: Mapping[str, Any], backend: str) -> Options:
+    check_choice("backend", backend, "local", "ray")
+    if refused := [name for name in _NOT_FOR_SETS if name in options]:
+        raise TypeError(f"a WorkerSet does not take the option {refused[0]!r}")
+    return Options.parse({"max_restarts": sys.maxsize, **options} if backend == "ray" else options)
+
+
+def _init_as(worker_init: Callable[[int], object], index: int, process: int) -> None:
+    """The env processes of a worker count as that worker."""
+    worker_init(index)
 
 
 def alike(one: Iterable[Any], other: Iterable[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from shmvec.workers.supervisor import Supervisor
 from shmvec.workerset.agent_buffer import AgentBuffer
 from shmvec.workerset.envs import WorkerEnvs
 from shmvec.workerset.filters import compile_filter, filtered_space
+from shmvec.workerset.interrupts import hold_interrupts
 from shmvec.workerset.metrics import Metrics
 from shmvec.workerset.run import Run
 from shmvec.workerset.settings import Place, Settings, Spaces, alike, is_builder
@@ -52,7 +54,9 @@ class Worker:
         self._streams = GlobalStreams(derive_seed(settings.seed, "worker", place.index, place.generation))
         self._envs: WorkerEnvs | None = None
         self._run: Run | None = None
-        self._builds = self._runs = self._steps = 0
+        self._sampled: list[Fragment] = []  # What an interrupt kept `sample` from returning.
+        self._builds = self._resets = self._steps = 0
+        self._accelerated: set[str] = set()  # Class names, from all the envs that it has built.
         self._stopped = False
         try:
             with self._streams:
@@ -75,17 +79,11 @@ class Worker:
         """Step this worker's envs, and return a fragment for each env and agent, in that order.
 
         The set's `input` and `output` do not apply. After an exception, the next call begins new episodes.
+        After Ctrl-C, it completes the same sample.
         """
-        with self._streams:
-            run, self._run = self._run, None
-            run = run or self._begin_run()
-            fragments, steps = run.sample(self, self._beat)
-            self._run = run
-            self._steps += steps
-            if postprocess := self._callbacks.get("postprocess_fragment"):
-                fragments = [own if (new := postprocess(self, own)) is None else new for own in fragments]
-            if on_end := self._callbacks.get("on_sample_end"):
-                on_end(self, fragments)
+        if not self._sampled:
+            self._sample_into(self._sampled)
+        fragments, self._sampled = self._sampled, []
         return fragments
 
     def get_policy(self, policy_id: Hashable = None) -> Any:
@@ -105,7 +103,7 @@ class Worker:
             policies: A list of policy ids; None for all.
         """
         ids = self._settings.check_ids(policies, "policies")
-        return {policy_id: _copy_weights(self.policies[policy_id]) for policy_id in ids}
+        return {policy_id: policy_weights.get_weights(self.policies[policy_id]) for policy_id in ids}
 
     def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
         """Write weights into this worker's policies, in place where that is possible.
@@ -180,6 +178,34 @@ class Worker:
         """Close the envs. The policies stay usable."""
         self._close_envs(lambda: None)
 
+    def _sample_into(self, fragments: list[Fragment]) -> None:
+        """A result that is returned can be lost to an interrupt, so the caller says where it goes."""
+        if self.worker_index:  # No signal interrupts a remote worker.
+            self._gather(fragments, lambda: False)
+        else:
+            hold_interrupts(functools.partial(self._gather, fragments))
+
+    def _gather(self, into: list[Fragment], is_interrupted: Callable[[], bool]) -> None:
+        with self._streams:
+            try:
+                run = self._ready_run()
+                while not run.has_sample:
+                    if is_interrupted():
+                        return
+                    run.step(self)
+                    self._beat()
+                fragments, steps = run.take_sample(self.worker_index)
+            except BaseException as error:
+                if not isinstance(error, KeyboardInterrupt) or (self._run and self._run.is_torn):
+                    self._run = None
+                raise
+            self._steps += steps
+            if postprocess := self._callbacks.get("postprocess_fragment"):
+                fragments = [own if (new := postprocess(self, own)) is None else new for own in fragments]
+            if on_end := self._callbacks.get("on_sample_end"):
+                on_end(self, fragments)
+            into += fragments
+
     def _close_envs(self, progress: Callable[[], None]) -> None:
         envs, self._envs, self._run, self._stopped = self._envs, None, None, True
         if envs is not None:
@@ -202,6 +228,7 @@ class Worker:
             with self._starting():
                 self._envs = WorkerEnvs(self._settings, self._place, self._builds)
             self._builds += 1
+            self._accelerated.update(*(getattr(spec, "accelerated", ()) for spec in self._envs.stepper.specs))
         return self._envs
 
     def _policy_spaces(self, envs: WorkerEnvs) -> Spaces:
@@ -233,22 +260,19 @@ class Worker:
         )
         return policy(*spaces)
 
-    def _begin_run(self) -> Run:
-        envs, settings, index = self._ready_envs(), self._settings, self.worker_index
-        # Envs are numbered through the set, so no two share a seed, and how they are split does not matter.
-        numbers = [(index - 1) * envs.count + row for row in range(envs.count)]
-        base = derive_seed(settings.seed, "env", self._place.generation, self._runs)
-        self._runs += 1
-        buffers = []
-        for agent in envs.spaces:
-            policy_id = settings.policy_of(agent)
-            tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
-            buffers.append(AgentBuffer(agent, policy_id, tree, envs.count))
-        seeds = [(base + number) % SEED_LIMIT for number in numbers]
-        return Run(settings, envs, seeds, buffers, self._metrics, self._callbacks)
-
-
-def _copy_weights(policy: Any) -> Any:
-    weights = policy_weights.get_weights(policy)
-    # A policy's own method mostly returns the live arrays, as `state_dict` does.
-    return copy.deepcopy(weights) if policy_weights.manages_own_weights(policy) else weights
+    def _ready_run(self) -> Run:
+        envs, settings = self._ready_envs(), self._settings
+        if self._run is None:
+            buffers = []
+            for agent in envs.spaces:
+                policy_id = settings.policy_of(agent)
+                tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
+                buffers.append(AgentBuffer(agent, policy_id, tree, envs.count))
+            self._run = Run(settings, envs, buffers, self._metrics, self._callbacks)
+        if self._run.needs_reset:
+            # Envs are numbered through the set, so no two share a seed, however they are split.
+            first = derive_seed(settings.seed, "env", self._place.generation, self._resets)
+            first += (self.worker_index - 1) * envs.count
+            self._resets += 1
+            self._run.reset([(first + row) % SEED_LIMIT for row in range(envs.count)])
+        return self._run

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import threading
 import weakref
@@ -13,19 +12,16 @@ from typing import Any, Literal, Self, Unpack
 from shmvec.datasets.fragment import Fragment
 from shmvec.envs.rewards import reward_bound
 from shmvec.policy.randomness import check_seed
-from shmvec.policy.updates import ScalarTracker
 from shmvec.workers.gate import exclusive
-from shmvec.workers.options import Options, WorkerSetOptions, check_integer
+from shmvec.workers.options import WorkerSetOptions, check_integer
 from shmvec.workerset.inputs import SAMPLER, Inputs
+from shmvec.workerset.interrupts import hold_interrupts
 from shmvec.workerset.metrics import EpisodeRecord, Metrics
 from shmvec.workerset.outputs import Outputs
 from shmvec.workerset.remote import RemoteWorker
-from shmvec.workerset.remote_workers import RemoteWorkers, Resources, init_as
-from shmvec.workerset.settings import EnvContext, Place, Settings, Spaces, check_choice
+from shmvec.workerset.remote_workers import RemoteWorkers, Resources
+from shmvec.workerset.settings import EnvContext, Settings, parse_options
 from shmvec.workerset.worker import Worker
-
-_NOT_FOR_SETS = "start_method", "pin_workers", "caller_steps", "restart"
-_OF_LOCAL_POOL = "worker_threads", "step_timeout", "start_timeout", "close_timeout"
 
 
 class WorkerSet:
@@ -124,9 +120,7 @@ class WorkerSet:
         **options: Unpack[WorkerSetOptions],
     ) -> None:
         check_integer("num_workers", num_workers, 0)
-        check_choice("backend", backend, "local", "ray")
-        if refused := [name for name in _NOT_FOR_SETS if name in options]:
-            raise TypeError(f"a WorkerSet does not take the option {refused[0]!r}")
+        parsed = parse_options(options, backend)
         policies = dict(policies) if isinstance(policies, Mapping) else {"default": policies}
         to_train = policies if policies_to_train is None else policies_to_train
         self.seed = check_seed(seed)
@@ -151,16 +145,11 @@ class WorkerSet:
             policy_mapping_fn=policy_mapping_fn,
             policies_to_train=to_train if isinstance(to_train, str) else list(to_train),  # type: ignore[arg-type]
         )
-        parsed = Options.parse(options)
-        self._inputs, self._outputs, self._metrics = (
-            Inputs(input, settings, shuffle_input),
-            Outputs(),
-            Metrics(),
-        )
+        self._inputs = Inputs(input, settings, shuffle_input)
+        self._outputs, self._metrics = Outputs(), Metrics()
         if env_creator is None and (num_workers or local_env or self._inputs.live):
             raise ValueError("env_creator may be None only with num_workers=0 and an input that is not live")
         self._remote = RemoteWorkers(backend, settings, parsed, self._metrics, worker_resources)
-        self._remote.unlimited_restarts = backend == "ray" and "max_restarts" not in options
         self._version = 0
         self._gate = threading.RLock(), SimpleNamespace(refusal=None)
         cleanup = contextlib.ExitStack()
@@ -173,30 +162,19 @@ class WorkerSet:
             spaces = (
                 self._inputs.spaces() if env_creator is None else None if local_env else self._remote.spaces
             )
-            pool = {key: getattr(parsed, key) for key in _OF_LOCAL_POOL}
-            if parsed.worker_init is not None:
-                pool["worker_init"] = functools.partial(init_as, parsed.worker_init, 0)
-            self._local = Worker(
-                settings, Place(0, num_workers, 0, not num_workers, pool), self._metrics, spaces
-            )
-            cleanup.callback(self._local.stop)
-            self._remote.spaces = self._remote.spaces or self._local._spaces
-            self._scalars = {key: ScalarTracker(policy) for key, policy in self._local.policies.items()}
-            self._open_experience(output, output_infos)
-            self._send_weights(list(policies))
+            place = settings.place(0, num_workers, not num_workers, parsed)
+            self._local = local = Worker(settings, place, self._metrics, spaces)
+            cleanup.callback(local.stop)
+            self._remote.follow(local)
+            seen = {key: (space, local.action_spaces[key]) for key, space in local.observation_spaces.items()}
+            self._inputs.check(seen)
+            if output is not None:
+                self._outputs.open(output, seen, len(policies) > 1, output_infos)
+            self._remote.sync(local.policies, self._version)
         except BaseException:
             self._finalizer()
             raise
         atexit.register(self._finalizer)  # Last, so it runs before Ray and the steppers shut down.
-
-    def _open_experience(self, output: str | os.PathLike[str] | None, infos: bool) -> None:
-        local = self._local
-        seen: Spaces = {
-            key: (space, local.action_spaces[key]) for key, space in local.observation_spaces.items()
-        }
-        self._inputs.check(seen)
-        if output is not None:
-            self._outputs.open(output, seen, len(local.policies) > 1, infos)
 
     def local_worker(self) -> Worker:
         """The worker in this process, whose policies are the ones to train."""
@@ -210,11 +188,11 @@ class WorkerSet:
         """A new list of the ids in `policies_to_train`."""
         return list(self._settings.policies_to_train)
 
-    @exclusive
     def sample(self, *, first_ready: bool = False) -> list[Fragment]:
         """The next fragments of every remote worker, or of the local one if there is none, or of `input`.
 
         If the call raises or is interrupted, what the remote workers have sampled comes with the next call.
+        After Ctrl-C, the local worker finishes its step, and goes on from there in the next call.
 
         Args:
             first_ready: Return as soon as a worker is done. The others go on, and a later call returns their
@@ -223,15 +201,23 @@ class WorkerSet:
         Returns:
             A list ordered by worker, env and agent. The fragments are the caller's to keep and to change.
         """
-        pending = self._outputs.pending
-        if not pending:  # Otherwise the last call was interrupted, or could not write.
-            if (source := self._inputs.draw()) is not None:
-                return source(max(len(self._remote.members), 1) * self._settings.envs_per_worker)
-            if self._remote.members:
+        self._fill_pending(first_ready)
+        fragments, self._outputs.pending = self._outputs.pending, []  # No call follows, and so no interrupt.
+        return fragments
+
+    @exclusive
+    def _fill_pending(self, first_ready: bool) -> None:
+        if not self._outputs.pending:  # Otherwise the last call was interrupted, or could not write.
+            source = self._inputs.draw()
+            pending = self._outputs.begin(written=source is None)
+            if source is not None:
+                count = max(len(self._remote.members), 1) * self._settings.envs_per_worker
+                hold_interrupts(lambda _: pending.extend(source(count)))
+            elif self._remote.members:
                 self._remote.sample(first_ready, pending)
             else:
-                pending += self._local.sample()
-        return self._outputs.deliver()
+                self._local._sample_into(pending)
+        self._outputs.write()
 
     @exclusive
     def sync_weights(self, policies: Iterable[Hashable] | None = None) -> int:
@@ -249,14 +235,9 @@ class WorkerSet:
         """
         ids = self._settings.check_ids(policies, "policies")
         self._version += 1
-        self._send_weights(ids)
-        return self._version
-
-    def _send_weights(self, ids: list[Hashable]) -> None:
         self._local.weights_versions.update(dict.fromkeys(ids, self._version))
-        if self._remote.started:
-            scalars = {key: self._scalars[key].read(self._local.policies[key]) for key in ids}
-            self._remote.sync(self._local.get_weights(ids), scalars, self._version)
+        self._remote.sync({key: self._local.policies[key] for key in ids}, self._version)
+        return self._version
 
     @exclusive
     def add_workers(self, count: int) -> list[RemoteWorker]:
@@ -343,8 +324,7 @@ class WorkerSet:
         """Remove and return the records of the episodes that have ended since the last call; the latest
         10,000.
         """
-        episodes = self._metrics.episodes
-        return [episodes.popleft() for _ in range(len(episodes))]
+        return self._metrics.take_episodes()
 
     def get_filters(self) -> dict[Hashable, dict[str, dict[str, Any]]]:
         """A copy of the merged statistics: `{policy_id: {leaf: {"count", "mean", "squares"}}}`."""
@@ -372,9 +352,10 @@ class WorkerSet:
         """Counters since construction, which stay readable after `stop`.
 
         Returns:
-            A new dict with "steps", "restarts", "weights_version", "episodes_written" and "workers". That is
-                a list with a dict for each remote worker there has been, of its "index", "pid", "steps",
-                "restarts" and "weights_sent".
+            A new dict with "steps", "restarts", "weights_version", "episodes_written", "accelerated" (the
+                sorted class names of the accelerated layers of all envs) and "workers". That is a list with a
+                dict for each remote worker there has been, of its "index", "pid", "steps", "restarts" and
+                "weights_sent".
         """
         workers = [worker._stats() for worker in self._remote.everyone]
         return {
@@ -382,6 +363,7 @@ class WorkerSet:
             "restarts": sum(worker["restarts"] for worker in workers),
             "weights_version": self._version,
             "episodes_written": self._outputs.episodes_written,
+            "accelerated": sorted(self._local._accelerated | self._remote.accelerated),
             "workers": workers,
         }
 

@@ -21,7 +21,7 @@ from shmvec.cluster.actors import Actors
 from shmvec.cluster.connection import loopback_only
 from shmvec.workers.options import Options
 from tests.support import ROOT, eventually, is_running
-from tests.workerset.parts import Noisy
+from tests.workerset.parts import Noisy, clipped_pendulum
 
 seen = {}
 greeting = None
@@ -89,6 +89,10 @@ def private_cluster():
     with on_ray(step_timeout=60, max_restarts=0, worker_init=set_greeting) as mortal:
         seen["init"] = mortal.foreach_env(lambda env: env.greeting)[1][0]
         seen["crashed"] = error_of(mortal.remote_workers()[0].apply, lambda _: os._exit(1))
+    with WorkerSet(
+        clipped_pendulum, lambda obs: obs[:, :1], num_workers=1, backend="ray", env_processes=1
+    ) as fast:
+        seen["accelerated"] = fast.stats()["accelerated"]
     started = [process.pid for process in psutil.Process().children(recursive=True)]
     workers.stop()
     seen["private ended"] = not ray.is_initialized() and eventually(lambda: not any(map(is_running, started)))

@@ -15,6 +15,10 @@ def test_functions_and_worker_init_run_in_an_actor(seen):
     assert (seen["list"], seen["init"]) == ([1, 2, 3], "1")
 
 
+def test_actors_accelerate_their_envs(seen):
+    assert "ClipAction" in seen["accelerated"]
+
+
 @pytest.mark.parametrize("cluster", ["private", "two nodes"])
 def test_ray_stays_on_loopback_without_its_dashboard(seen, cluster):
     commands, addresses = seen[cluster]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from shmvec import EnvTimeoutError, EpisodeSampler, OUNoise, UsageError, WorkerDiedError
+from shmvec import EnvTimeoutError, EpisodeSampler, OUNoise, ParameterEvaluator, UsageError, WorkerDiedError
 from tests.episodes import episode_envs
 from tests.episodes.episode_envs import (
     FORK,
@@ -395,11 +395,24 @@ def test_a_module_that_is_held_or_passed_is_read_as_it_is_now(monkeypatch):
             assert sampler.sample(1)[0].actions.tolist() == [7]
 
 
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_stats_list_the_accelerated_classes(accelerate):
+    def env_fn():
+        return gym.wrappers.ClipAction(gym.make("Pendulum-v1"))
+
+    with (
+        EpisodeSampler(env_fn, one, num_workers=1, accelerate=accelerate) as sampler,
+        ParameterEvaluator(env_fn, num_workers=1, accelerate=accelerate) as evaluator,
+    ):
+        assert sampler.stats()["accelerated"] == (classes := evaluator.stats()["accelerated"])
+    assert "ClipAction" in classes if accelerate else classes == []
+
+
 def test_an_interrupt_as_a_call_returns_counts_no_episode():
     def make():
         return EpisodeSampler(lambda: gym.make("CartPole-v1"), lambda obs: 0, num_workers=0)
 
-    interrupter, seeds = Interrupter("workers/gate.py", "collect/trials.py"), []
+    interrupter, seeds = Interrupter("workers/gate.py", "episodes/trials.py"), []
     with make() as troubled, make() as calm:
         while interrupter.run(lambda: seeds.append(troubled.sample(1)[0].seed)):
             pass

@@ -45,6 +45,7 @@ def test_a_sync_carries_every_leaf_of_a_pytree_and_leaves_random_keys(tmp_path):
             assert policy.params.layers["one"].b.dtype == jnp.bfloat16
             return [int(leaf.sum()) for leaf in leaves], int(policy.keys[1][1])
 
+        warnings.filterwarnings("ignore", ".* is a JAX random key")
         with shmvec.WorkerSet(counter, {"built": Policy, "ready": Policy()}, num_workers=1,
                               policy_mapping_fn=lambda _: "built") as workers:
             for round in range(3):
@@ -63,6 +64,29 @@ def test_a_sync_carries_every_leaf_of_a_pytree_and_leaves_random_keys(tmp_path):
     assert run(source, tmp_path) == [
         "[1, 2, 1, 0, 0, 0, 5] 0", "[1, 2, 1, 1, 2, 1, 5] 0", "[2, 4, 2, 1, 2, 1, 5] 0",
     ]  # fmt: skip
+
+
+def test_each_class_warns_once_of_each_random_key(tmp_path):
+    source = """
+        KEY = jax.random.PRNGKey(0)
+
+        class Policy:
+            def __init__(self):
+                self.state, self.w = State({"key": jax.random.key(0)}), np.zeros(1)
+
+            def __call__(self, obs):
+                return 0 * int(KEY[0])
+
+        for make, use in [
+            (lambda: shmvec.WorkerSet(counter, Policy(), num_workers=1), lambda each: each.sync_weights()),
+            (lambda: shmvec.EpisodeSampler(dice(), Policy(), num_workers=0), lambda each: each.sample(1)),
+            (lambda: shmvec.ParameterEvaluator(dice(), policy=Policy(), num_workers=0), lambda one: one([0])),
+        ]:
+            with warnings.catch_warnings(record=True, action="always") as caught, make() as each:
+                use(each), use(each)
+            print([str(warning.message).partition(" is a JAX random key")[0] for warning in caught])
+    """
+    assert run(source, tmp_path) == ["""["in the policy, 'state.layers.key', 'KEY'"]"""] * 3
 
 
 def test_a_jitted_function_is_traced_again_only_when_its_constants_change(tmp_path):

@@ -17,7 +17,7 @@ import torch
 from shmvec import EpisodeSampler, WorkerSet
 from tests.episodes.episode_envs import assert_same_episodes, dice
 from tests.support import ROOT, run_script
-from tests.workerset.parts import alone, counter
+from tests.workerset.parts import Flat, alone, counter
 
 SOURCE = """
 import numpy as np
@@ -205,6 +205,43 @@ def test_a_sync_warns_once_of_each_changed_value_that_it_cannot_carry(capfd):
         policy.added = 0.5
         workers.sync_weights()
     assert "'added' is not synced, as a worker's copy lacks it" in capfd.readouterr().err
+
+
+def test_a_sync_warns_of_a_function_a_set_or_a_key_that_has_changed():
+    policy = Holder(squash=np.tanh, act=lambda x: x, noise=None, banned={1}, bonus={"a": 1.0}, code=b"a")
+    policy.bound, policy.chances = functools.partial(max, 1), None
+    changes = {
+        "squash": np.sin,
+        "act": lambda x: -x,
+        "noise": Holder(),
+        "banned": {2},
+        "bonus": {},
+        "code": b"",
+    }
+    with WorkerSet(counter, policy, num_workers=1) as workers, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        policy.chances = torch.distributions.ExpTransform()  # As a forward pass may leave behind.
+        for name, value in (changes | {"bound": functools.partial(max, 2)}).items():
+            setattr(policy, name, value)
+            with pytest.warns(RuntimeWarning, match=rf"in the policy, '{name}(\.args)?' has changed"):
+                workers.sync_weights()
+
+
+def test_a_small_view_of_a_large_vector_follows_it():
+    (policy := Flat()).vector = np.zeros(100_000, np.int64)
+    policy.layer = policy.vector[1:3]
+    with WorkerSet(counter, policy, num_workers=1, fragment_length=1) as workers:
+        policy.vector += 7
+        workers.sync_weights()
+        assert workers.sample()[0].actions.tolist() == [7]
+
+
+def test_a_global_that_a_policy_only_writes_is_no_weight():
+    exec("last = None\ndef policy(obs):\n    global last\n    last = obs\n    return [0]", scope := {})
+    with WorkerSet(counter, scope["policy"], num_workers=1) as workers:
+        scope["policy"](np.zeros(4))
+        workers.sync_weights()
+        assert workers.local_worker().get_weights() == {"default": {}}
 
 
 SETTINGS = Holder(lock=threading.Lock(), rate=1)

@@ -15,6 +15,10 @@ def cartpole(context):
     return gym.make("CartPole-v1")
 
 
+def clipped_pendulum(context):
+    return gym.wrappers.ClipAction(gym.make("Pendulum-v1"))
+
+
 def counter(context):
     """Observes [10 * worker + env, episode, step, last action], in episodes of 3 + env steps."""
     index = 10 * context.worker_index + context.vector_index
@@ -29,6 +33,23 @@ class Constant:
 
     def __call__(self, obs):
         return np.full(len(obs), self.value[0])
+
+
+class Flat:
+    """Acts through a view of the vector that `set_weights` writes."""
+
+    def __init__(self):
+        self.vector = np.zeros(3, np.int64)
+        self.layer = self.vector[1:]
+
+    def get_weights(self):
+        return self.vector
+
+    def set_weights(self, weights):
+        self.vector[:] = weights
+
+    def __call__(self, obs):
+        return np.full(len(obs), self.layer[0])
 
 
 def alone(env_creator=counter, policies=Constant, **options):

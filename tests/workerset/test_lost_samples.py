@@ -9,9 +9,10 @@ import pytest
 from gymnasium import spaces
 
 from shmvec import DatasetReader, Fragment, WorkerSet
+from shmvec.workerset import interrupts
 from tests.interrupts import Interrupter
-from tests.support import Counter, Scripted, eventually
-from tests.workerset.parts import Constant, alone, counter
+from tests.support import Counter, Scripted, assert_same, eventually
+from tests.workerset.parts import Constant, Noisy, alone, assert_same_fragments, cartpole, counter
 
 
 def steps(fragments):
@@ -22,7 +23,7 @@ def steps(fragments):
 
 def test_an_interrupt_while_a_sample_is_counted_or_written(tmp_path):
     interrupter = Interrupter(
-        "workers/outputs.py", "workers/filters.py", "datasets/writer.py", "datasets/files.py"
+        "workerset/outputs.py", "workerset/filters.py", "datasets/writer.py", "datasets/files.py"
     )
     options = {"fragment_length": 4, "observation_filter": "mean_std", "output": tmp_path}
     got = []
@@ -35,6 +36,80 @@ def test_an_interrupt_while_a_sample_is_counted_or_written(tmp_path):
         assert workers.get_filters()["default"]["obs"]["count"] == total + 1
     for fragments in got, DatasetReader(tmp_path):
         assert Fragment.concat(list(fragments)).t.tolist() == [step % 3 for step in range(total)]
+
+
+@pytest.mark.parametrize(
+    ("sample", "options"),
+    [
+        (lambda workers: workers.sample(), {"observation_filter": "mean_std"}),
+        (lambda workers: workers.local_worker().sample(), {"batch_mode": "complete_episodes"}),
+    ],
+)
+def test_an_interrupt_anywhere_changes_nothing_that_the_local_worker_samples(sample, options):
+    def totals(workers):
+        return workers.stats(), workers.get_filters(), [*map(vars, workers.finished_episodes())]
+
+    files = "shmvec/workerset/", "policy/randomness", "workers/gate", "stepping/stepper", "envs/python"
+    interrupter, got, handler = Interrupter(*files), [], signal.getsignal(signal.SIGINT)
+    options = options | {"fragment_length": 3, "max_steps": 2, "envs_per_worker": 2}
+    with alone(cartpole, Noisy, **options) as troubled, alone(cartpole, Noisy, **options) as calm:
+        got.extend(sample(troubled))
+        try:
+            while interrupter.run(lambda: got.extend(sample(troubled))):
+                got.extend(sample(troubled))
+            assert signal.getsignal(signal.SIGINT) is handler
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        assert len(interrupter.visited) > 200
+        assert_same_fragments(got, [each for _ in got[::2] for each in sample(calm)])
+        assert_same(totals(troubled), totals(calm))
+
+
+def test_a_sample_that_goes_on_after_a_sync_has_the_version_of_each_step():
+    def on_step(env):
+        if (env.episode, env.t) == (0, 2):
+            signal.raise_signal(signal.SIGINT)
+
+    with alone(fragment_length=4, env_config={"on_step": on_step}) as workers:
+        with pytest.raises(KeyboardInterrupt):
+            workers.sample()
+        workers.sync_weights()
+        (fragment,) = workers.sample()
+    assert (steps([fragment]), fragment.versions.tolist()) == ([0, 1, 2, 3], [0, 0, 1, 1])
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_a_hung_step_is_given_up_and_the_steps_before_it_stay(presses, monkeypatch):
+    def on_step(env):
+        if (env.index, env.episode, env.t) == (1, 0, 3):
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+            time.sleep(600)
+
+    monkeypatch.setattr(interrupts, "PATIENCE_SECONDS", 0.05 if presses == 1 else 600)
+    with alone(fragment_length=4, envs_per_worker=2, env_config={"on_step": on_step}) as workers:
+        with pytest.raises(KeyboardInterrupt):
+            workers.sample()
+        for fragment in workers.sample():
+            assert (fragment.t.tolist(), fragment.truncated.tolist()) == ([0, 1, 0, 1], [0, 1, 0, 0])
+            assert fragment.next_obs[:, 2].tolist() == [1, 2, 1, 2]
+            assert fragment.episode_ids[1] != fragment.episode_ids[2]
+        assert workers.stats()["steps"] == 8
+
+
+def test_a_ctrl_c_handler_that_does_not_raise_runs_at_once():
+    seen = []
+
+    def on_step(env):
+        signal.raise_signal(signal.SIGINT)
+        return {"seen": len(seen)}
+
+    usual = signal.signal(signal.SIGINT, lambda *_: seen.append(1))
+    try:
+        with alone(fragment_length=2, env_config={"on_step": on_step}) as workers:
+            assert workers.sample()[0].infos == [{"seen": 1}, {"seen": 2}]
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def test_a_write_that_fails_is_made_by_the_next_call_or_by_stop(tmp_path):

@@ -17,7 +17,16 @@ import shmvec
 from shmvec import EnvTimeoutError, Fragment, UsageError, WorkerDiedError, WorkerSet
 from tests.interrupts import Interrupter
 from tests.support import Counter, eventually, is_running, run_script
-from tests.workerset.parts import Constant, Noisy, assert_same_fragments, cartpole, counter, lean
+from tests.workerset.parts import (
+    Constant,
+    Flat,
+    Noisy,
+    assert_same_fragments,
+    cartpole,
+    clipped_pendulum,
+    counter,
+    lean,
+)
 
 
 def set_value(workers, value, policy_id=None):
@@ -44,6 +53,19 @@ def test_a_workers_draws_depend_neither_on_the_others_nor_on_its_processes():
             return [workers.sample() for _ in range(2)][1]
 
     assert_same_fragments(run(1, 2), run(2, 0)[:3])
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_envs_are_accelerated_unless_that_is_turned_off(count):
+    def run(**options):
+        options |= {"num_workers": count, "env_processes": 1}
+        with WorkerSet(clipped_pendulum, lambda obs: 3 * obs[:, :1], **options) as workers:
+            fragments = workers.sample()
+        return fragments, workers.stats()["accelerated"]
+
+    (fast, classes), (stock, none) = run(), run(accelerate=False)
+    assert "ClipAction" in classes and none == []
+    assert_same_fragments(fast, stock)
 
 
 def test_the_members_of_a_set(tmp_path):
@@ -359,7 +381,7 @@ def test_a_forked_child_stops_no_worker_and_a_failure_keeps_no_set_alive():
 
 
 def test_an_interrupt_anywhere_loses_no_sample_and_blocks_nothing():
-    interrupter, got = Interrupter("workers/remote", "workers/group.py", "workers/link.py"), []
+    interrupter, got = Interrupter("workerset/remote", "workers/group.py", "workers/link.py"), []
     with WorkerSet(counter, Constant, num_workers=2, fragment_length=1) as workers:
         while interrupter.run(lambda: got.extend(workers.sample())):
             got.extend(workers.sample())
@@ -411,23 +433,6 @@ def test_a_script_that_never_stops_its_set_exits_though_an_env_hangs(tmp_path):
     )
     assert eventually(lambda: not any(is_running(int(pid)) for pid in out.split()))
     assert [path.name for path in tmp_path.glob("closed*")] == ["closed 1"]
-
-
-class Flat:
-    """Acts through a view of the vector that `set_weights` writes."""
-
-    def __init__(self):
-        self.vector = np.zeros(3, np.int64)
-        self.layer = self.vector[1:]
-
-    def get_weights(self):
-        return self.vector
-
-    def set_weights(self, weights):
-        self.vector[:] = weights
-
-    def __call__(self, obs):
-        return np.full(len(obs), self.layer[0])
 
 
 def test_copies_of_ready_made_policies_follow_a_sync_and_explore_differently():
