@@ -1,4 +1,4 @@
-"""The six workloads, and the synthetic env behind three of them and behind the sweeps."""
+"""The six workloads, the stacks of wrappers, and the synthetic env behind the sweeps and three workloads."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import wrappers
 
 
 class Synthetic(gym.Env):
@@ -54,11 +55,15 @@ class Workload:
         return [self.make] * self.num_envs
 
 
-def make_pong(**options) -> gym.Env:
+def make_atari(env_id: str, **options) -> gym.Env:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return gym.make("ALE/Pong-v5", **options)
+    return gym.make(env_id, **options)
+
+
+def make_pong(**options) -> gym.Env:
+    return make_atari("ALE/Pong-v5", **options)
 
 
 def make_straggler() -> gym.Env:
@@ -70,6 +75,28 @@ def make_sleeper() -> gym.Env:
     return Synthetic(stall=5e-3, stall_chance=1)
 
 
+def make_control_stack(env_id: str) -> gym.Env:
+    """The wrappers of CleanRL's PPO for continuous actions."""
+    env = wrappers.FlattenObservation(gym.make(env_id))
+    env = wrappers.NormalizeObservation(wrappers.ClipAction(wrappers.RecordEpisodeStatistics(env)))
+    env = wrappers.TransformObservation(env, lambda obs: np.clip(obs, -10, 10), env.observation_space)
+    return wrappers.TransformReward(wrappers.NormalizeReward(env), lambda reward: np.clip(reward, -10, 10))
+
+
+def make_breakout_stack() -> gym.Env:
+    """The wrappers of CleanRL's PPO for Atari."""
+    from stable_baselines3.common import atari_wrappers as sb3
+
+    env = wrappers.RecordEpisodeStatistics(make_atari("BreakoutNoFrameskip-v4"))
+    env = sb3.EpisodicLifeEnv(sb3.MaxAndSkipEnv(sb3.NoopResetEnv(env)))
+    env = wrappers.ResizeObservation(sb3.ClipRewardEnv(sb3.FireResetEnv(env)), (84, 84))
+    return wrappers.FrameStackObservation(wrappers.GrayscaleObservation(env), 4)
+
+
+def make_pong84() -> gym.Env:
+    return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(make_atari("PongNoFrameskip-v4")), 4)
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -79,5 +106,18 @@ WORKLOADS = {
         Workload("cheetah", partial(gym.make, "HalfCheetah-v5"), 16),
         Workload("pong", make_pong, 16),
         Workload("straggler", make_straggler, 16),
+    )
+}
+
+#: Envs as people train on them. `stacks.py` measures these.
+STACKS = {
+    workload.name: workload
+    for workload in (
+        Workload("pendulum-stack", partial(make_control_stack, "Pendulum-v1"), 32),
+        Workload("cheetah-stack", partial(make_control_stack, "HalfCheetah-v5"), 16),
+        Workload("hopper-stack", partial(make_control_stack, "Hopper-v5"), 16),
+        Workload("breakout-stack", make_breakout_stack, 16),
+        Workload("pong84", make_pong84, 16),
+        WORKLOADS["cheetah"],
     )
 }

@@ -13,8 +13,19 @@ def layers(env: Any) -> Iterator[Any]:
     while id(env) not in seen:
         seen.add(id(env))
         yield env
-        own = getattr(env, "__dict__", {})
-        env = own.get("env", own.get("aec_env", env))  # The latter is PettingZoo's, inside a parallel env.
+        env = _own(
+            env, "env", _own(env, "aec_env", env)
+        )  # The latter is PettingZoo's, inside a parallel env.
+
+
+def _own(layer: Any, name: str, default: Any) -> Any:
+    """An entry of `vars(layer)`. Before Python 3.13, asking for that dict slows the object down for good."""
+    if hasattr(type(layer), name) or type(layer).__getattribute__ is not object.__getattribute__:
+        return getattr(layer, "__dict__", {}).get(name, default)
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return default
 
 
 def _owners(env: Any, name: str) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter_ns
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.envs import accelerate as acceleration
+from shmvec.envs.accelerate.known import Watch
 from shmvec.envs.adapters import SeedIgnored, adapt, bad_step
 from shmvec.envs.block import (
     NEXT_STEP,
@@ -31,6 +33,10 @@ Step = tuple[Any, Any, Any, Any, Any]
 
 class _Restart(Step):
     """The step that reports a restart. Its env is freshly reset, so SameStep need not do that again."""
+
+
+class _Due(functools.partial[Step]):
+    """What an env's next step does in place of stepping."""
 
 
 class Closed:
@@ -77,10 +83,11 @@ class PythonBlock:
             with contextlib.suppress(EnvsFailed):
                 self.close(lambda row: None)
             raise EnvsFailed({len(self.specs): error}) from None
-        if accelerate:  # Last, since a later factory may patch a class that an earlier env uses.
-            for row, names in enumerate(acceleration.accelerate(self.envs)):
-                self.specs[row] = spec = AcceleratedSpec(*self.specs[row])
-                spec.accelerated = names
+        self._watch: Watch | None = None
+        self._steps: list[Callable[[Any], Step]] = []
+        for row, names in enumerate(self._accelerate()):
+            self.specs[row] = spec = AcceleratedSpec(*self.specs[row])
+            spec.accelerated = names
         # What each env returned last.
         self._observations: list[Any] = [None] * len(self.envs)
         self._rewards, self._infos = self._observations.copy(), self._observations.copy()
@@ -91,9 +98,12 @@ class PythonBlock:
         self._kept_options: dict[int, Any] = {}
         # What a step does to each env. A reset that is due takes the place of the env's own method,
         # so the loop has nothing to test.
-        self._steps: list[Callable[[Any], Step]] = [env.step for env in self.envs]
+        self._steps = [env.step for env in self.envs]
 
     def reset(self, rows: Sequence[int], seeds: Sequence[Any], options: Sequence[Any], out: SlotView) -> None:
+        if self._watch is not None and self._watch.changed():
+            self._accelerate()
+
         def reset_one(row: int, seed: Any, option: Any) -> Step:
             given = {} if isinstance(option, NoOptions) else {"options": copy.deepcopy(option)}
             return self._reset(row, seed=seed, **given)
@@ -113,6 +123,8 @@ class PythonBlock:
         self._store(rows, {}, out)
 
     def step(self, rows: Sequence[int], actions: list[Any], out: SlotView) -> None:
+        if self._watch is not None and self._watch.changed():
+            self._accelerate()
         steps, running, tree = self._steps, self._buffers.running, self._buffers.actions
         observations, rewards, infos = self._observations, self._rewards, self._infos
         endings: Endings = {}
@@ -163,15 +175,17 @@ class PythonBlock:
         """Put a new env from its factory in the place of one that has been closed, and return it."""
         self.envs[row] = Closed()
         self.envs[row] = adapt(self._factories[row]())
-        if self.accelerate:
-            acceleration.accelerate([self.envs[row]])
+        self._accelerate()
         return self.envs[row]
 
     def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:
         self._kept_options.update(zip(rows, options, strict=True))
 
     def apply(self, row: int, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        return function(self.envs[row], *args)
+        try:
+            return function(self.envs[row], *args)
+        finally:
+            self._refresh_step(row)
 
     def cancel_reset(self, row: int) -> None:
         """Forget a reset that was due, because the env has been reset from outside the block."""
@@ -181,8 +195,22 @@ class PythonBlock:
         def close_one(row: int) -> None:
             before(row)
             self.envs[row].close()
+            acceleration.restore(self.envs[row])  # In the caller's process, the env may live on.
 
         for_each_env(close_one, range(len(self.envs)), range(len(self.envs)))
+
+    def _accelerate(self) -> list[tuple[str, ...]]:
+        """All envs together, since one env's factory may patch a class that another uses."""
+        names = acceleration.accelerate(self.envs) if self.accelerate else []
+        self._watch = Watch() if any(names) else None
+        for row in range(len(self._steps)):
+            self._refresh_step(row)
+        return names
+
+    def _refresh_step(self, row: int) -> None:
+        """Take up a `step` that has been replaced, unless something else is due in its place."""
+        if type(self._steps[row]) is not _Due:
+            self.cancel_reset(row)
 
     def _store(self, rows: Sequence[int], endings: Endings, out: SlotView) -> None:
         buffers, observations, infos = self._buffers, self._observations, self._infos
@@ -229,7 +257,7 @@ class PythonBlock:
         buffers = self._buffers
         obs, reward, _, _, info = result
         if buffers.autoreset_mode == NEXT_STEP:
-            self._steps[row] = lambda _: self._autoreset(row)
+            self._steps[row] = _Due(lambda _: self._autoreset(row))
         elif buffers.autoreset_mode == SAME_STEP:
             # Everything is copied first: a reset may reuse whatever the env has just returned.
             buffers.final_obs.write(row, obs)
@@ -244,7 +272,7 @@ class PythonBlock:
             self.cancel_reset(row)
             return _Restart((obs, 0.0, False, True, info))
 
-        return report
+        return _Due(report)
 
 
 def _as_dict(info: Any) -> dict[Any, Any]:

@@ -128,7 +128,7 @@ class Twins:
                 outcome = describe(result, self._opaque)
             except Exception as error:
                 result, outcome = error, (type(error), str(error))
-        states = [own_state(layer) for layer in layers(env)]
+        states = [dict(sorted(own_state(layer).items())) for layer in layers(env)]
         # What a caller has kept of earlier calls must change, or stay, in the same way.
         kept = self._kept[id(env)]
         kept[:] = [*kept[-2:], _arrays([result, args, states])]

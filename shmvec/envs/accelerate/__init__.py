@@ -12,8 +12,8 @@ To add a family of layers, write a file in this folder and give it a line in `FA
         return {"step": _step}
 
 1. `Known` names the class, and every function that the fast methods replace or skip.
-2. The rule returns the methods to set on the instance, or None to leave it alone. `beneath` and `above` are
-   the other layers, nearest first. `Known.matches` tells whether one of those, or a helper object, is stock.
+2. The rule returns the methods to set on the instance: none if another layer's skip it, and None to leave it
+   alone. `beneath` and `above` are the other layers, nearest first. `Known.matches` tells which are stock.
 3. A fast method reads the layer's state on every call, and adds no attribute. For any input that it does not
    expect, it calls the class's method before it has changed anything, so errors are the same too.
 4. Test it with `tests/accelerate/harness.py`. The first failure gives the digest to put in `Known`.
@@ -31,7 +31,12 @@ from shmvec.envs.access import layers
 
 #: A family's file is imported when a layer's "module:class" matches its pattern.
 FAMILIES = {
-    "actions": r"gymnasium\.wrappers\..*:(Clip|Rescale|Transform)Action",
+    "actions": r"gymnasium\.wrappers\..*:(Clip|Rescale)Action",
+    "episodes": r"gymnasium\.wrappers\..*:(TimeLimit|OrderEnforcing|PassiveEnvChecker|RecordEpisodeStatistics)",
+    "flatten": r"gymnasium\.wrappers\..*:FlattenObservation",
+    "normalize": r"gymnasium\.wrappers\..*:Normalize",
+    "transforms": r"gymnasium\.wrappers\..*:(Transform|ClipReward)",
+    "classic": r"gymnasium\.envs\.classic_control\.pendulum:",
     "images": r"gymnasium\.wrappers\..*:(Resize|Gray[sS]cale|FrameStack|MaxAndSkip)",
     "atari": r"ale_py\.|gymnasium\.wrappers\.atari_preprocessing:",
     "mujoco": r"gymnasium\.envs\.mujoco\.",
@@ -52,7 +57,8 @@ def accelerate(envs: Iterable[Any]) -> list[tuple[str, ...]]:
 def restore(env: Any) -> None:
     """Take the fast methods off every layer."""
     for layer in layers(env):
-        methods.remove(layer)
+        if known.path_of(type(layer)) in known.RULES:
+            methods.remove(layer)
 
 
 def _accelerate_stack(env: Any) -> tuple[str, ...]:
@@ -60,7 +66,8 @@ def _accelerate_stack(env: Any) -> tuple[str, ...]:
     stack, names = list(layers(env)), list[str]()
     for depth, layer in reversed(list(enumerate(stack))):
         for stock, rule in _rules(known.path_of(type(layer))):
-            if stock.matches(layer) and (fast := rule(layer, stack[depth + 1 :], stack[:depth][::-1])):
+            fast = rule(layer, stack[depth + 1 :], stack[:depth][::-1]) if stock.matches(layer) else None
+            if fast is not None:
                 methods.install(layer, fast)
                 names.insert(0, type(layer).__name__)
                 break

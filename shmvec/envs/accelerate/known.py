@@ -1,14 +1,14 @@
 """Tells whether an object is of a stock class, unpatched, in a version that the tests have verified."""
 
-import functools
 import hashlib
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from inspect import getattr_static
 from types import FunctionType
 from typing import Any
 
-from shmvec.envs.accelerate.methods import Methods, is_fast
+from shmvec.envs.accelerate.methods import Methods, is_fast, overridden
 from shmvec.envs.accelerate.source import text_of
 
 
@@ -24,17 +24,17 @@ class Known:
 
     def __init__(self, path: str, functions: Sequence[str], digests: Sequence[str]) -> None:
         self.path, self.digests = path, digests
-        self._functions = [name if ":" in name else f"{path}.{name}" for name in functions]
+        self.functions = [name if ":" in name else f"{path}.{name}" for name in functions]
 
     def matches(self, instance: Any) -> bool:
         """Whether it is of exactly this class, in a verified version, with no method of its own."""
-        return type(instance) is _verified_class(self) and all(
-            is_fast(vars(instance)[name], instance) for name in overridden(instance)
+        return _is_verified(self, type(instance)) and all(
+            is_fast(getattr(instance, name)) for name in overridden(instance)
         )
 
     def digest(self) -> str | None:
         """Of the source of `functions` as they are now; None if one is missing or has no source."""
-        texts = [text_of(find(name)) for name in self._functions]
+        texts = [text_of(find(name)) for name in self.functions]
         return None if None in texts else hashlib.blake2b(repr(texts).encode(), digest_size=6).hexdigest()
 
 
@@ -42,6 +42,7 @@ class Known:
 Rule = Callable[[Any, list[Any], list[Any]], Methods | None]
 
 RULES: dict[str, list[tuple[Known, Rule]]] = {}
+_verdicts: dict[Known, bool] = {}
 
 
 def accelerates(*classes: Known) -> Callable[[Rule], Rule]:
@@ -61,29 +62,44 @@ def path_of(cls: type) -> str:
 
 def find(path: str) -> Any:
     """What "module:name" or "module:class.name" is now; None if it is missing or not imported."""
+    return getattr_static(*_place(path), None)
+
+
+def _place(path: str) -> tuple[Any, str]:
     module, _, names = path.partition(":")
-    found: Any = sys.modules.get(module)
-    for name in names.split("."):
-        found = getattr_static(found, name, None)
-    return found
+    owner, _, name = names.rpartition(".")
+    return find(f"{module}:{owner}") if owner else sys.modules.get(module), name
 
 
-def overridden(instance: Any) -> set[str]:
-    """The methods of its class that the instance has another value for."""
-    return _method_names(type(instance)) & getattr(instance, "__dict__", {}).keys()  # type: ignore[arg-type]
+class Watch:
+    """The functions of the classes that have matched since `forget_verdicts`, as they are now."""
+
+    def __init__(self) -> None:
+        matched = [stock for stock, verdict in list(_verdicts.items()) if verdict]
+        places = [_place(path) for path in {path for stock in matched for path in stock.functions}]
+        self._owners, self._names = [owner for owner, _ in places], [name for _, name in places]
+        self._functions = self._read()
+
+    def changed(self) -> bool:
+        """Whether one has been patched. This takes about a microsecond."""
+        return self._read() != self._functions
+
+    def _read(self) -> list[Any]:
+        return [*map(getattr, self._owners, self._names, itertools.repeat(None))]
 
 
 def forget_verdicts() -> None:
     """Look at the classes again, since they may have been patched."""
-    _verified_class.cache_clear()
+    _verdicts.clear()
 
 
-@functools.cache
-def _verified_class(stock: Known) -> type | None:
-    cls = find(stock.path)
-    if not isinstance(cls, type) or path_of(cls) != stock.path or any(map(_is_patched, cls.__mro__)):
-        return None
-    return cls if stock.digest() in stock.digests else None
+def _is_verified(stock: Known, cls: type) -> bool:
+    if path_of(cls) != stock.path or cls is not find(stock.path):
+        return False
+    if (verdict := _verdicts.get(stock)) is None:
+        intact = not any(map(_is_patched, cls.__mro__))
+        verdict = _verdicts[stock] = intact and stock.digest() in stock.digests
+    return verdict
 
 
 def _is_patched(cls: type) -> bool:
@@ -94,6 +110,10 @@ def _is_patched(cls: type) -> bool:
     )
 
 
-@functools.cache
-def _method_names(cls: type) -> set[str]:
-    return {name for base in cls.__mro__ for name, value in vars(base).items() if callable(value)}
+def closure_of(function: Any, maker: Any) -> dict[str, Any] | None:
+    """The variables that `function` has captured, if it was defined inside the function `maker`."""
+    code = getattr(function, "__code__", None)
+    if type(function) is not FunctionType or not any(code is each for each in maker.__code__.co_consts):
+        return None
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}

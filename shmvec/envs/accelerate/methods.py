@@ -1,7 +1,12 @@
-"""Puts fast methods on an instance, and keeps them out of its copies and pickles."""
+"""Puts fast methods on an instance, and keeps them out of its copies and pickles.
 
+Before Python 3.13, reading an object's `__dict__` slows down its attributes for good. So that is only done to
+the layers that get fast methods.
+"""
+
+import functools
 from collections.abc import Callable, Mapping
-from types import MethodType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 #: Functions of `(self, ...)`, by the name of the method that each replaces.
@@ -12,24 +17,66 @@ def install(layer: Any, methods: Methods) -> None:
     # `copy` and `pickle` look for this on the instance. A class with its own, such as EzPickle, keeps it.
     if not any("__getstate__" in vars(cls) for cls in type(layer).__mro__[:-1]):
         methods = {**methods, "__getstate__": own_state}
-    for name, function in methods.items():
-        vars(layer)[name] = MethodType(function, layer)
+    state = vars(layer)
+    entries = [*state.items(), *((name, _bind(function, layer, name)) for name, function in methods.items())]
+    state.clear()  # It then shares no keys with other instances, which gives most of the speed back.
+    state.update(entries)
 
 
 def remove(layer: Any) -> None:
-    state = getattr(layer, "__dict__", {})
-    for name in [name for name, value in state.items() if is_fast(value, layer)]:
-        del state[name]
+    for name in [*overridden(layer), "__getstate__"]:
+        if is_fast(getattr(layer, name)):
+            del vars(layer)[name]
 
 
 def own_state(layer: Any) -> dict[str, Any]:
     """`vars(layer)` without the fast methods. So a copy is a stock env, and loads without shmvec."""
-    return {name: value for name, value in vars(layer).items() if not is_fast(value, layer)}
+    return {name: value for name, value in vars(layer).items() if not is_fast(value)}
 
 
-def is_fast(value: Any, layer: Any) -> bool:
-    return (
-        type(value) is MethodType
-        and value.__self__ is layer
-        and getattr(value.__func__, "__globals__", {}).get("__package__") == __package__
-    )
+def is_fast(value: Any) -> bool:
+    return type(value) is functools.partial and vars(value).get("__module__") == __name__
+
+
+def overridden(instance: Any) -> list[str]:
+    """The methods of its class that the instance has another value for."""
+    cls = type(instance)
+    return [
+        name
+        for name in _method_names(cls)  # type: ignore[arg-type]
+        if getattr(getattr(instance, name), "__func__", None) is not getattr(cls, name)
+    ]
+
+
+def finish_step(wrapper: Any, action: Any, result: Any) -> Any:
+    """The class's `step`, for a wrapper whose fast one has already got `result` from the layer beneath."""
+    inner = wrapper.env
+    try:
+        wrapper.env = SimpleNamespace(step=lambda action: result)
+        return type(wrapper).step(wrapper, action)
+    finally:
+        wrapper.env = inner
+
+
+def _bind(function: Callable[..., Any], layer: Any, name: str) -> Callable[..., Any]:
+    """A bound method, but for how it is copied.
+
+    Some programs save an env as `deepcopy(vars(env))`, and later put that back. A real bound method would
+    then step a copy of the env.
+    """
+
+    def deepcopy(memo: dict[int, Any]) -> Any:
+        return _bind(function, memo.get(id(layer), layer), name)
+
+    def reduce(protocol: int) -> Any:
+        return (_bind, (function, layer, name)) if function is own_state else (getattr, (layer, name))
+
+    method = functools.partial(function, layer)
+    vars(method).update(__module__=__name__, __name__=name, __deepcopy__=deepcopy, __reduce_ex__=reduce)
+    return method
+
+
+@functools.cache
+def _method_names(cls: type) -> list[str]:
+    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    return [name for name, value in members.items() if type(value) is FunctionType]

@@ -1,0 +1,76 @@
+"""Gymnasium's `Transform` wrappers and `ClipReward`, where their function calls nothing but `np.clip`.
+
+The function's own code still runs, with its own captured variables. Only its `np` is another.
+"""
+
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from shmvec.envs.accelerate.known import Known, accelerates
+from shmvec.envs.accelerate.methods import Methods
+from shmvec.envs.accelerate.ufuncs import clip
+
+ACTION = Known("gymnasium.wrappers.transform_action:TransformAction", ["action"], ["a8cf2629e8fd"])
+OBSERVATION = Known(
+    "gymnasium.wrappers.transform_observation:TransformObservation",
+    ["observation"],
+    ["b35c0062ba2a", "22d7c870c5a9"],
+)
+REWARD = Known(
+    "gymnasium.wrappers.transform_reward:TransformReward", ["reward"], ["82df494ea7b9", "eb1b4dd7f239"]
+)
+CLIP_REWARD = Known("gymnasium.wrappers.transform_reward:ClipReward", ["reward"], ["82df494ea7b9"])
+
+_DOUBLES = {float, np.float64}
+_BOUNDS = {*_DOUBLES, int}
+_ABSENT: Any = object()
+
+
+@accelerates(ACTION, OBSERVATION, REWARD, CLIP_REWARD)
+def _transform(layer: Any, beneath: list[Any], above: list[Any]) -> Methods | None:
+    state = vars(layer)
+    attribute = "func" if "func" in state else "f"
+    given = state.get(attribute)
+    if type(given) is not FunctionType or not _only_clips(given):
+        return None
+    code, scope, alias = given.__code__, given.__globals__, given.__code__.co_names[0]
+    own_scope = {"__name__": scope.get("__name__"), alias: SimpleNamespace(clip=_clip)}
+    fast = FunctionType(code, own_scope, given.__name__, given.__defaults__, given.__closure__)
+    fast.__kwdefaults__ = given.__kwdefaults__
+
+    def transform(self: Any, value: Any) -> Any:
+        function = getattr(self, attribute)
+        return fast(value) if function is given and scope.get(alias) is np else function(value)
+
+    name = next(name for name in ("action", "observation", "reward") if name in dir(type(layer)))
+    return {name: transform}
+
+
+def _only_clips(function: FunctionType) -> bool:
+    """Whether the only global names and attributes in its code are numpy and `clip`."""
+    code = function.__code__
+    return (
+        code.co_names[1:] == ("clip",)
+        and function.__globals__.get(code.co_names[0]) is np
+        and "clip" not in function.__globals__
+        and not any(isinstance(constant, CodeType) for constant in code.co_consts)
+        and type(np.clip) is type(np.squeeze)  # Else it has been patched.
+    )
+
+
+def _clip(a: Any, a_min: Any = _ABSENT, a_max: Any = _ABSENT, *rest: Any, **others: Any) -> Any:
+    if type(a_min) in _BOUNDS and type(a_max) in _BOUNDS and not rest and not others:
+        if type(a) is np.ndarray and a.dtype.kind == "f":
+            return clip(a, a_min, a_max)
+        if type(a) in _DOUBLES:
+            return (
+                np.float64(a) if -1e18 < a_min < float(a) < a_max < 1e18 else clip(np.array(a), a_min, a_max)
+            )
+    if a_min is _ABSENT or a_max is _ABSENT:
+        others |= {
+            name: bound for name, bound in (("a_min", a_min), ("a_max", a_max)) if bound is not _ABSENT
+        }
+        return np.clip(a, **others)
+    return np.clip(a, a_min, a_max, *rest, **others)
