@@ -20,7 +20,8 @@ def layers(env: Any) -> Iterator[Any]:
 
 def _own(layer: Any, name: str, default: Any) -> Any:
     """An entry of `vars(layer)`. Before Python 3.13, asking for that dict slows the object down for good."""
-    if hasattr(type(layer), name) or type(layer).__getattribute__ is not object.__getattribute__:
+    cls: Any = type(layer)
+    if hasattr(cls, name) or cls.__getattribute__ is not object.__getattribute__:
         return getattr(layer, "__dict__", {}).get(name, default)
     try:
         return object.__getattribute__(layer, name)

@@ -32,7 +32,7 @@ from shmvec.envs.access import layers
 #: A family's file is imported when a layer's "module:class" matches its pattern.
 FAMILIES = {
     "actions": r"gymnasium\.wrappers\..*:(Clip|Rescale)Action",
-    "episodes": r"gymnasium\.wrappers\..*:(TimeLimit|OrderEnforcing|PassiveEnvChecker|RecordEpisodeStatistics)",
+    "episodes": r"gymnasium\.wrappers\..*:(TimeLimit|OrderEnforcing|PassiveEnvChecker|RecordEpisode)",
     "flatten": r"gymnasium\.wrappers\..*:FlattenObservation",
     "normalize": r"gymnasium\.wrappers\..*:Normalize",
     "transforms": r"gymnasium\.wrappers\..*:(Transform|ClipReward)",

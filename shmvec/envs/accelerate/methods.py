@@ -6,7 +6,7 @@ the layers that get fast methods.
 
 import functools
 from collections.abc import Callable, Mapping
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 #: Functions of `(self, ...)`, by the name of the method that each replaces.
@@ -44,7 +44,9 @@ def overridden(instance: Any) -> list[str]:
     return [
         name
         for name in _method_names(cls)  # type: ignore[arg-type]
-        if getattr(getattr(instance, name), "__func__", None) is not getattr(cls, name)
+        if type(method := getattr(instance, name)) is not MethodType
+        or method.__self__ is not instance
+        or method.__func__ is not getattr(cls, name)
     ]
 
 

@@ -106,7 +106,7 @@ def _old_normalize_reward(layer: Any, beneath: list[Any], above: list[Any]) -> M
     return {"step": step}
 
 
-def _add_array(rms: Any, stock: type, sample: Any) -> bool:
+def _add_array(rms: Any, stock: Any, sample: Any) -> bool:
     """Add a sample to the statistics, or return False and leave them as they are."""
     if type(rms) is not stock or len(rms.__dict__) != 3:  # A fourth attribute may be a method.
         return False
@@ -143,7 +143,7 @@ def _next_return(returns: Any, gamma: Any, reward: Any, terminated: Any) -> floa
     return np.nan
 
 
-def _scale(rms: Any, stock: type, value: float, epsilon: Any, update: Any) -> float64 | None:
+def _scale(rms: Any, stock: Any, value: float, epsilon: Any, update: Any) -> float64 | None:
     """What to divide a reward by, after adding `value` to the statistics if `update`.
 
     None, with the statistics as they were, unless they are float64 scalars and all stays finite.
