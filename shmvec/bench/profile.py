@@ -19,7 +19,6 @@ from shmvec.bench.contenders import EnvFn, sample_actions
 from shmvec.bench.host import Host
 from shmvec.bench.sizing import queue_clock
 from shmvec.envs.accelerate import accelerate
-from shmvec.envs.accelerate.methods import is_fast
 from shmvec.envs.access import layers
 
 _TURN_SECONDS = 0.02
@@ -61,29 +60,22 @@ def profile(fn: EnvFn, seconds: float, timeout: float) -> Profile:
 def _profile(fn: EnvFn, seconds: float) -> Profile:
     with queue_clock() as queued_ns, contextlib.ExitStack() as stack:
         overhead = _timer_overhead()
-
-        def player(accelerated: bool) -> _Player:
-            env = stack.enter_context(contextlib.closing(fn()))
-            if accelerated:
-                accelerate([env])
-            return _Player(env, overhead, queued_ns)
-
-        fast = player(True)
-        plain = player(False) if any(map(_is_accelerated, fast.layers)) else fast
+        env = stack.enter_context(contextlib.closing(fn()))
+        (accelerated,) = accelerate([env])
+        fast = plain = _Player(env, overhead, queued_ns)
+        if accelerated:
+            plain = _Player(stack.enter_context(contextlib.closing(fn())), overhead, queued_ns)
         players, deadline = dict.fromkeys([fast, plain]), monotonic() + seconds
         while monotonic() < deadline or not all(each.has_results() for each in players):
             for each, timed in itertools.product(players, (False, True)):
                 each.play(_TURN_SECONDS, timed)
         episode_steps = fast.steps / len(fast.resets) if fast.resets else None
         reset_seconds, plain_reset_seconds = fast.reset_seconds(), plain.reset_seconds()
-        rows = zip(fast.layers, fast.calls(), fast.layer_seconds(), plain.layer_seconds(), strict=True)
-        costs = [LayerCost(type(layer).__name__, _is_accelerated(layer), *row) for layer, *row in rows]
+        names = [type(layer).__name__ for layer in fast.layers]
+        rows = zip(names, fast.calls(), fast.layer_seconds(), plain.layer_seconds(), strict=True)
+        costs = [LayerCost(name, name in accelerated, *row) for name, *row in rows]
     resets = reset_seconds / episode_steps if episode_steps else 0.0
     return Profile(costs, reset_seconds, plain_reset_seconds, episode_steps, _next(costs, resets))
-
-
-def _is_accelerated(layer: Any) -> bool:
-    return any(is_fast(value, layer) for value in getattr(layer, "__dict__", {}).values())
 
 
 def _next(costs: Sequence[LayerCost], resets: float) -> int | str | None:
@@ -184,8 +176,9 @@ class _Player:
 def _timers(stack: Sequence[Any], events: list[_Event]) -> Iterator[None]:
     """Have each layer but the outermost log its steps in `events`."""
     timers = {cls: _Timer(cls) for cls in map(type, stack) if hasattr(cls, "step")}
-    for depth, layer in enumerate(stack[1:], 1):
-        timers[type(layer)].add(layer, depth, events.append)
+    for depth, layer in enumerate(stack):
+        if timer := timers.get(type(layer)):
+            timer.steps[id(layer)] = _logged(layer.step, depth, events.append) if depth else layer.step
     with contextlib.ExitStack() as undo:
         for cls, timer in timers.items():
             own = vars(cls).get("step")
@@ -193,6 +186,17 @@ def _timers(stack: Sequence[Any], events: list[_Event]) -> Iterator[None]:
                 cls.step = timer
                 undo.callback(*((delattr, cls, "step") if own is None else (setattr, cls, "step", own)))
         yield
+
+
+def _logged(step: Callable[..., Any], depth: int, log: Callable[[_Event], None]) -> Callable[..., Any]:
+    def logged(*args: Any, **kwargs: Any) -> Any:
+        log((depth, perf_counter_ns()))
+        try:
+            return step(*args, **kwargs)
+        finally:
+            log((_RETURN, perf_counter_ns()))
+
+    return logged
 
 
 class _Timer:
@@ -203,26 +207,11 @@ class _Timer:
     """
 
     def __init__(self, cls: type) -> None:
-        self._cls, self._stock = cls, inspect.getattr_static(cls, "step")
-        self._timed: dict[int, Callable[..., Any]] = {}
-
-    def add(self, layer: Any, depth: int, log: Callable[[_Event], None]) -> None:
-        step = layer.step
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            log((depth, perf_counter_ns()))
-            try:
-                return step(*args, **kwargs)
-            finally:
-                log((_RETURN, perf_counter_ns()))
-
-        self._timed[id(layer)] = timed
+        self.steps: dict[int, Callable[..., Any]] = {}  #: By the id of the layer.
+        self._stock = inspect.getattr_static(cls, "step")
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        if timed := self._timed.get(id(instance)):
-            return timed
-        own = getattr(instance, "__dict__", {}) if type(instance) is self._cls else {}  # Else by `super()`.
-        return own.get("step") or self._stock.__get__(instance, owner)
+        return self.steps.get(id(instance)) or self._stock.__get__(instance, owner)
 
     def __set__(self, instance: Any, value: Any) -> None:
         vars(instance)["step"] = value
