@@ -53,7 +53,8 @@ class RecordWriter:
         self._flat: dict[tuple[Any, ...], tuple[Schema, _Shortcut]] = {}
         self._shortcuts: list[_Shortcut] = [(0, [])] * len(ids)  # For the last flat dict of each row.
         self._zeros = bytes(ids.nbytes)
-        self._columns: dict[Form, tuple[int, list[Array]]] = {}  # The schema's id, and a view of each field.
+        self._columns: dict[Form, tuple[int, Any]] = {}  # The schema's id, and its `_views`.
+        self._last_columns: tuple[int, Any] = 0, []
 
     def clear(self) -> None:
         """Record empty dicts for all. Not writing what is there leaves the cache line with its readers."""
@@ -101,19 +102,22 @@ class RecordWriter:
         if type(columns) is dict and not columns:
             self.ids[rows] = 0
             return True
-        leaves: list[Array] = []
-        form = row_form(columns, leaves)
+        form = row_form(columns)
         if form not in self._columns:
             if form is None or len(self._schemas) >= _MOST_SCHEMAS or Schema(form).struct.size > self._width:
                 return False
-            views, offset = [], 0
-            for leaf in leaves:
-                views.append(_column(self._data, offset, leaf.dtype, leaf.shape[1:]))
-                offset += views[-1][0].nbytes
-            self._columns[form] = self._schema(form).id, views
-        self.ids[rows], views = self._columns[form]
-        for view, leaf in zip(views, leaves, strict=True):
-            view[rows] = leaf
+            self._columns[form] = self._schema(form).id, _views(self._data, form, [0])
+        self._last_columns = self.ids[rows], views = self._columns[form]
+        _store_columns(views, rows, columns)
+        return True
+
+    def write_usual_columns(self, columns: Any) -> bool:
+        """As `write_columns` for all rows, and faster, if they are just like the last. Else the rows may be
+        half written."""
+        schema_id, views = self._last_columns
+        if not _store_if_alike(views, columns):
+            return False
+        self.ids[:] = schema_id
         return True
 
     def as_arrays(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, Array]:
@@ -257,15 +261,39 @@ class RecordReader:
         if first not in self._views:
             form = self._schemas[int.from_bytes(first, sys.byteorder)].form
             numeric = form[0] == "array" or (form[0] == "dict" and _is_columns(form))
-            self._views[first] = self._view(form, [0]) if numeric else None
+            self._views[first] = _views(self._data, form, [0]) if numeric else None
         return self._views[first]
 
-    def _view(self, form: Form, offset: list[int]) -> Any:
-        if form[0] == "dict":
-            return [(key, f"_{key}", self._view(part, offset)) for key, part in zip(*form[1:], strict=True)]
-        column = _column(self._data, offset[0], *field_of(form))
-        offset[0] += column[0].nbytes
-        return column
+
+def _views(data: Array, form: Form, offset: list[int]) -> Any:
+    """A view of the field that starts at `offset[0]`; for a dict, a list of (key, mask's key, views)."""
+    if form[0] == "dict":
+        return [(key, f"_{key}", _views(data, part, offset)) for key, part in zip(*form[1:], strict=True)]
+    column = _column(data, offset[0], *field_of(form))
+    offset[0] += column[0].nbytes
+    return column
+
+
+def _store_columns(views: Any, rows: Rows, columns: Any) -> None:
+    if type(views) is list:
+        for key, _, view in views:
+            _store_columns(view, rows, columns[key])
+    else:
+        views[rows] = columns
+
+
+def _store_if_alike(views: Any, columns: Any) -> bool:
+    if type(views) is not list:
+        alike = type(columns) is np.ndarray and columns.dtype == views.dtype and columns.shape == views.shape
+        if alike:
+            views[...] = columns
+        return alike
+    if type(columns) is not dict or len(columns) != len(views):
+        return False
+    for key, _, view in views:  # noqa: SIM110
+        if not _store_if_alike(view, columns.get(key)):
+            return False
+    return True
 
 
 def _is_columns(form: Form) -> bool:

@@ -52,16 +52,15 @@ def dissect(value: Any, packed: list[Any], pickled: list[Any], largest: int) -> 
     return ODD
 
 
-def row_form(columns: Any, leaves: list[Any]) -> Form | None:
-    """The form of one row of an array [n, ...], or of nested dicts of them. The arrays are appended to
-    `leaves`. None if anything else is among them, or if they are not plain numbers."""
+def row_form(columns: Any) -> Form | None:
+    """The form of one row of an array [n, ...], or of nested dicts of them. None if anything else is among
+    them, or if they are not plain numbers."""
     if type(columns) is dict:
-        forms = tuple([row_form(column, leaves) for column in columns.values()])
+        forms = tuple(map(row_form, columns.values()))
         packs = None not in forms and _KEY_TYPES.issuperset(map(type, columns))
         return ("dict", tuple(columns), forms) if packs else None
     if type(columns) is not np.ndarray or (name := _DTYPE_NAMES.get(columns.dtype)) is None:
         return None
-    leaves.append(columns)
     if columns.ndim > 1:
         return "array", name, columns.shape[1:]
     return _SCALAR_FORMS[bool] if name == "bool" else ("numpy", name)

@@ -335,3 +335,31 @@ def test_make_vec_refuses_what_gymnasium_does():
         shmvec.make_vec("Pendulum-v1", vectorization_mode="vector_entry_point")
     with pytest.raises(gym.error.Error, match="wrappers go around single envs"):
         shmvec.make_vec("CartPole-v1", 2, "vector_entry_point", wrappers=[gym.Wrapper])
+
+
+def test_infos_may_change_at_every_step():
+    pair, mask = np.array([1, 2]), np.array([False, True])
+    script = [
+        {"a": pair},
+        {"a": pair + 1},
+        {"a": pair / 2},
+        {"b": pair / 2},
+        {"b": pair / 2, "_b": mask},
+        {"b": np.ones((2, 3))},
+        {"b": {"c": pair}},
+        {"b": {"c": pair, "d": mask}},
+        {},
+        {"b": np.array(["x", None])},
+        {"b": np.ones((2, 9000))},
+    ]
+
+    class Scripted(Ticks):
+        def step(self, actions):
+            obs, rewards, *_ = super().step(actions)
+            return obs, rewards, mask & False, mask & False, script[actions[0]]
+
+    with Pool(batched(Scripted, 2), **HERE) as envs:
+        envs.reset()
+        for index, want in enumerate(script):
+            got = envs.step([index, 0]).infos
+            assert_infos(got, want | {"b": np.array([0, 1.0])} if "_b" in want else want)

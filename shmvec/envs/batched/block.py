@@ -203,6 +203,8 @@ class BatchedBlock:
                 table.write(row, nest([leaf[row] for leaf in self._obs]))
 
     def _write_infos(self, table: RecordWriter, rows: Sequence[int], output: Output) -> None:
+        if len(rows) == len(self._all) and table.write_usual_columns(output.infos):
+            return
         columns = full_columns(output.infos, output.size, output.asked)
         if columns is None or not table.write_columns(self._index(rows), columns):
             for row, info in zip(rows, _each_info(output), strict=True):
