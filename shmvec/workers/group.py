@@ -23,6 +23,7 @@ from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.workers import diagnosis, faults
 from shmvec.workers import protocol as p
 from shmvec.workers.link import SLICE_SECONDS, Common, InlineLink, Link
+from shmvec.workers.openmp import IdleThreads
 from shmvec.workers.protocol import DEPTH, DONE, FAN_OUT, ISSUED, ISSUED_AT, MAILED, QUEUE, RELAY, REQUEST
 from shmvec.workers.session import Session
 from shmvec.workers.supervisor import Supervision
@@ -69,6 +70,7 @@ class WorkerGroup:
         self._final_stats: dict[str, Any] | None = None
         self._next_check = 0.0
         self._may_advise = True
+        self._idle_threads = IdleThreads()
 
     def connect(self) -> None:
         """Link to the workers that the supervisor has started since the last time."""
@@ -157,6 +159,8 @@ class WorkerGroup:
         """Start a ticket, and `others` after it: all of them, or none if an interrupt comes first."""
         if self._sending is not None or self._troubled:
             self.resume()
+        if ticket.number >= self._idle_threads.due:
+            self._idle_threads.release(ticket.number, self.links)
         self._others = others
         self._sending = ticket  # The commit.
         links, now = self.links, perf_counter_ns()
