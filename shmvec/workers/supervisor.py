@@ -227,7 +227,8 @@ class Supervisor:
             if index in self._inline:
                 import_libraries(self._libraries)
                 factories = self._factories[envs.start : envs.stop]
-                self.workers[index] = InlineWorker(factories, envs, self._options.worker_init)
+                options = self._options
+                self.workers[index] = InlineWorker(factories, envs, options.worker_init, options.accelerate)
             else:
                 assert launcher is not None
                 home = self._options.home_of(index, len(self.splits)) if envs else None
