@@ -37,7 +37,7 @@ class Canvas(gym.Env):
 
     def step(self, action):
         rng, flat = self.np_random, self.image.reshape(-1)
-        rows = self.image[rng.integers(len(self.image)) :: max(1, len(self.image) // 3)]
+        rows = self.image[rng.integers(len(self.image)) :: max(1, len(self.image) // 2)]
         self._paint([flat[:0], flat[rng.integers(flat.size) :][:1], rows, rows, flat][rng.integers(5)])
         terminated, truncated = rng.random(2) < 1 / 12
         return LAYOUTS[self.layout](self.image), rng.standard_normal(), terminated, truncated, {}
@@ -62,7 +62,7 @@ class Spy(gym.ObservationWrapper):
 
 
 class CountingAle:
-    """Stands in front of an emulator, and counts the screens that are fetched as new arrays."""
+    """Stands in front of an emulator, and counts the screens that are fetched in colour."""
 
     def __init__(self, ale):
         self.ale, self.screens = ale, 0
@@ -71,7 +71,7 @@ class CountingAle:
         return getattr(self.ale, name)
 
     def getScreenRGB(self, *out):
-        self.screens += not out
+        self.screens += 1
         return self.ale.getScreenRGB(*out)
 
 
@@ -113,7 +113,7 @@ def play(twins, steps, seed=0):
 
 
 def screens_per_step(env):
-    """How many observations ALE makes for one step, once the checker has seen its first."""
+    """How many colour screens ALE renders for one step, once the checker has seen its first."""
     ale = env.unwrapped.ale = CountingAle(env.unwrapped.ale)
     env.reset()
     env.step(0), env.step(0)

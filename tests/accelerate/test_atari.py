@@ -1,6 +1,7 @@
 import copy
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from ale_py.env import AtariEnv
 from gymnasium import wrappers
@@ -57,6 +58,25 @@ def test_max_and_skip(names, skip, frameskip):
         return wrappers.MaxAndSkipObservation(breakout(names, _frameskip=frameskip), skip)
 
     play(Twins(make, ["MaxAndSkipObservation"], memory), 12)
+
+
+@pytest.mark.parametrize(
+    ("obs_type", "buffer"),
+    [
+        ("grayscale", np.zeros((2, 210, 160), np.uint8)),
+        ("grayscale", np.zeros((2, 210, 160, 3), np.uint8)),
+        ("ram", np.zeros((2, 128), np.uint8)),
+        ("rgb", np.zeros((2, 210, 160, 3), np.float32)),
+        ("rgb", np.zeros((2, 210, 160, 3), np.uint8, order="F")),
+        ("rgb", np.zeros((2, 160, 210, 3), np.uint8)),
+    ],
+)
+def test_max_and_skip_into_other_buffers(obs_type, buffer):
+    twins = Twins(lambda: wrappers.MaxAndSkipObservation(breakout([], _obs_type=obs_type)), opaque=memory)
+    twins.do(lambda env, buffer: setattr(env, "_obs_buffer", buffer), buffer)
+    twins.reset()
+    for action in (1, 2):
+        twins.step(action)
 
 
 def test_a_registered_game_with_sticky_actions_through_lost_lives():

@@ -26,7 +26,7 @@ def play(twins, seed, steps=12):
 @st.composite
 def geometries(draw):
     """An image's shape and a smaller or larger one, whose heights have a common factor."""
-    bands = draw(st.integers(1, 30))
+    bands = draw(st.sampled_from([12, 42, 7, 5, 2, 1]))
     rows = draw(st.integers(1, 70))
     new_rows = draw(st.integers(1, rows + 1))
     width = draw(st.integers(1, 40))
@@ -48,8 +48,10 @@ def test_resize(geometry, layout, seed):
 def test_resize_computes_only_the_rows_that_changed(shape, size, monkeypatch):
     twins = Twins(lambda: wrappers.ResizeObservation(Canvas(shape), size))
     twins.run(20)
-    image = twins.fast.unwrapped.image
-    twins.fast.observation(image)
+    rng = np.random.default_rng(0)
+    noise = list(rng.integers(0, 256, (5, *shape), np.uint8))
+    for image in noise + noise[-1:] * 50:  # The noise makes it stop comparing for a while.
+        np.testing.assert_array_equal(twins.fast.observation(image), twins.plain.observation(image))
     image[50, 3] ^= 255
     expected, heights, resize = twins.plain.observation(image), [], cv2.resize
     monkeypatch.setattr(cv2, "resize", lambda *a, **k: heights.append(len(a[0])) or resize(*a, **k))

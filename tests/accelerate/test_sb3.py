@@ -58,6 +58,19 @@ def test_a_whole_game(style):
     assert play(Twins(make, ["MaxAndSkipEnv"], memory), 200) >= 5  # Five lives.
 
 
+@pytest.mark.parametrize("limit", [1, 3, 100])
+def test_noops_through_the_end_of_an_episode(limit):
+    def make():
+        return sb3.NoopResetEnv(wrappers.TimeLimit(emulator(AtariEnv, "breakout"), limit), 6)
+
+    twins = Twins(make, ["NoopResetEnv"], memory)
+    for _ in range(4):
+        assert twins.reset(options={})[0].shape == (210, 160, 3)
+    for name, value in [("noop_max", 0), ("override_num_noops", 0), ("override_num_noops", 2)]:
+        twins.do(setattr, name, value)
+        twins.reset()
+
+
 def test_no_stock_layer_keeps_the_skip_from_leaving_screens_out():
     env = sb3.MaxAndSkipEnv(wrap(emulator(AtariEnv, "breakout"), RELAYS.values()), 6)
     accelerate([env])

@@ -10,7 +10,7 @@ from numpy import ndarray
 from shmvec.envs.accelerate.known import Known, accelerates, find
 from shmvec.envs.accelerate.methods import Methods
 from shmvec.envs.accelerate.resize import Resizer
-from shmvec.envs.accelerate.screens import without_screens
+from shmvec.envs.accelerate.screens import LazyScreen, without_screens
 
 _TRANSFORM = "gymnasium.wrappers.transform_observation"
 _STATEFUL = "gymnasium.wrappers.stateful_observation"
@@ -127,22 +127,26 @@ def max_and_skip(layer: Any, beneath: list[Any], above: list[Any]) -> Methods:
 
     def step(self: Any, action: Any) -> Any:
         skip = self._skip
-        if not isinstance(skip, int | np.integer) or skip < 1:
+        if not isinstance(skip, int | np.integer) or skip < 1 or type(self._obs_buffer) is not ndarray:
             return type(self).step(self, action)
-        total = 0.0
-        # The last two frames go to rows 0 and 1. If the episode ends first, the rows keep older frames.
-        for row in range(2 - int(skip), 2):
-            if row < 0:
-                _, reward, terminated, truncated, info = unseen(self.env.step, action)
-            else:
-                self._obs_buffer[row], reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if terminated or truncated:
-                break
-        last = self._obs_buffer
-        # With floats, the two might differ in which zero they keep.
-        is_pair = last.dtype == np.uint8 and len(last) == 2
-        brightest = np.maximum(last[0], last[1]) if is_pair else last.max(axis=0)
-        return brightest, total, terminated, truncated, info
+        return unseen(_skip_frames, self, action, int(skip))
 
     return {"step": step}
+
+
+def _skip_frames(layer: Any, action: Any, skip: int) -> Any:
+    total, last = 0.0, layer._obs_buffer
+    # The last two frames go to rows 0 and 1. If the episode ends first, the rows keep older frames.
+    for row in range(2 - skip, 2):
+        obs, reward, terminated, truncated, info = layer.env.step(action)
+        if row >= 0 and type(obs) is LazyScreen:
+            obs.write(last, row)
+        elif row >= 0:
+            last[row] = obs
+        total += float(reward)
+        if terminated or truncated:
+            break
+    # With floats, the two might differ in which zero they keep.
+    is_pair = last.dtype == np.uint8 and len(last) == 2
+    brightest = np.maximum(last[0], last[1]) if is_pair else last.max(axis=0)
+    return brightest, total, terminated, truncated, info

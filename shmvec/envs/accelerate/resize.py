@@ -8,6 +8,8 @@ import numpy as np
 
 #: In a taller band, OpenCV's rounding could give a row another weight than the same row of the next band.
 MAX_BAND_HEIGHT = 64
+#: Comparing costs time too. After so many images in a row that had mostly changed, it pauses for so many.
+PATIENCE, PAUSE = 3, 40
 
 
 class Resizer:
@@ -24,9 +26,13 @@ class Resizer:
         #: That image and its result, each as uint8 [bands, bytes]. Never lent.
         self._bands = self._results = np.empty((0, 0), np.uint8)
         self._result_shape: tuple[int, ...] = ()
+        self._misses = 0
 
     def __call__(self, image: Any, size: Any) -> Any:
         if type(image) is not np.ndarray or image.dtype != np.uint8 or not _is_size(size):
+            return _resize(image, size)
+        if self._misses >= PATIENCE:
+            self._misses = (self._misses + 1) % (PATIENCE + PAUSE)
             return _resize(image, size)
         geometry = image.shape, size
         count = _count_bands(*geometry)
@@ -34,7 +40,9 @@ class Resizer:
             return _resize(image, size)
         bands = np.ascontiguousarray(image).reshape(count, -1)
         last, self._geometry = self._geometry, None
-        if geometry != last or len(changed := _differing_rows(bands, self._bands)) > count * 0.75:
+        changed = _differing_rows(bands, self._bands) if geometry == last else range(count)
+        self._misses = self._misses + 1 if len(changed) > count / 2 else 0
+        if self._misses:
             result = _resize(image, size)
             self._bands, self._results = bands.copy(), result.reshape(count, -1)
             self._result_shape = result.shape

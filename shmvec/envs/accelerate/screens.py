@@ -4,6 +4,8 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from shmvec.envs.accelerate.known import Known
 
 _SB3 = "stable_baselines3.common"
@@ -31,14 +33,31 @@ RELAYS = [
     Known(f"{_SB3}.atari_wrappers:FireResetEnv", ["step"], ["304338c60c07"]),
     Known(f"{_SB3}.atari_wrappers:NoopResetEnv", ["step"], ["304338c60c07"]),
     Known(f"{_SB3}.atari_wrappers:StickyActionEnv", ["step"], ["f5ac5642affd"]),
-    Known(f"{_SB3}.monitor:Monitor", ["step"], ["f71b2592560d"]),
+    # The second is SB3 2.3's, which differs only in its annotations.
+    Known(f"{_SB3}.monitor:Monitor", ["step"], ["f71b2592560d", "6aa6b583db8c"]),
 ]
 
 
-def without_screens(layer: Any, beneath: list[Any]) -> Callable[..., Any]:
-    """Gives `call(function, *args)`, for steps of `layer.env` whose observations `layer` throws away.
+class LazyScreen:
+    """Stands in for ALE's observation, until the emulator's next step."""
 
-    During the call ALE's observations are None, but only if no layer in between could tell.
+    def __init__(self, emulator: Any) -> None:
+        self._emulator = emulator
+
+    def write(self, frames: Any, row: int) -> None:
+        """`frames[row] = observation`, where it can without a copy."""
+        env, out = self._emulator, frames[row]
+        fits = out.dtype == np.uint8 and out.flags.carray and out.shape == (*env.ale.getScreenDims(), 3)
+        if fits and env._obs_type == "rgb":
+            env.ale.getScreenRGB(out)
+        else:
+            frames[row] = type(env)._get_obs(env)
+
+
+def without_screens(layer: Any, beneath: list[Any]) -> Callable[..., Any]:
+    """Gives `call(function, *args)`, for a function that steps `layer.env`, and does not reset it.
+
+    During the call ALE's observations are `LazyScreen`s, but only if no layer in between could tell.
     """
     if not (
         beneath
@@ -46,7 +65,7 @@ def without_screens(layer: Any, beneath: list[Any]) -> Callable[..., Any]:
         and all(_is_any(relay, RELAYS + CHECKERS) for relay in beneath[:-1])
     ):
         return _call
-    emulator = vars(beneath[-1])
+    emulator, screen = vars(beneath[-1]), LazyScreen(beneath[-1])
     checkers = [vars(relay) for relay in beneath if _is_any(relay, CHECKERS)]
     links = [(outer, inner, vars(inner).get("step")) for outer, inner in pairwise([layer, *beneath])]
 
@@ -68,7 +87,7 @@ def without_screens(layer: Any, beneath: list[Any]) -> Callable[..., Any]:
         if not is_unwatched():
             return function(*args)
         try:
-            emulator["_get_obs"] = _nothing
+            emulator["_get_obs"] = lambda: screen
             return function(*args)
         finally:
             emulator.pop("_get_obs", None)
@@ -82,7 +101,3 @@ def _is_any(layer: Any, classes: list[Known]) -> bool:
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
-
-
-def _nothing() -> None:
-    return None
