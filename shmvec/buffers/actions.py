@@ -74,7 +74,7 @@ class ActionTable:
         if type(actions) is np.ndarray and actions.dtype is dtype and actions.shape == (count, *shape[1:]):
             view[rows] = actions
             return format_id, {}
-        columns = [_checked(leaf, leaf.pick(actions), count) for leaf in self._tree.leaves]
+        columns = [checked_column(leaf, leaf.pick(actions), count) for leaf in self._tree.leaves]
         codes = tuple(
             _PICKLED if leaf.dtype is None else _CODES.get(column.dtype, _PICKLED)
             for leaf, column in zip(self._tree.leaves, columns, strict=True)
@@ -132,7 +132,8 @@ class ActionTable:
         return data[:, :used].view(dtype).reshape(len(data), *self._tree.leaves[index].shape)
 
 
-def _checked(leaf: Leaf, column: Any, count: int) -> Any:
+def checked_column(leaf: Leaf, column: Any, count: int) -> Any:
+    """A leaf's actions for `count` envs: an array of the right shape, or as given if it has no fixed size."""
     if leaf.dtype is None and column is None:
         return None
     try:

@@ -38,7 +38,8 @@ class Ring:
         self.depth = depth
         self._leaves = [None if leaf.dtype is None else self.arena[i] for i, leaf in enumerate(tree.leaves)]
 
-    def slot(self, index: int) -> Slot:
+    def slot(self, index: int | tuple[slice, slice]) -> Slot:
+        """With slices of the slots and the envs, the views are [depth, n, ...]."""
         obs = [None if leaf is None else leaf[index] for leaf in self._leaves]
         arena = self.arena
         return Slot(obs, arena["rewards"][index], arena["terminated"][index], arena["truncated"][index])

@@ -1,19 +1,24 @@
 """A PettingZoo parallel env as one Gymnasium env, so that an ordinary block seeds, steps and resets it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from shmvec.buffers.tree import Tree, shape_of
+from shmvec.envs.adapters import is_multi_agent
 from shmvec.envs.block import as_reward
 from shmvec.errors import MismatchError
 
 #: The rows of an observation's "flags". An agent is *observed* if the env gave it an observation in this
 #: step, as it does in the step that ends the agent; and *alive* if it is to act in the next.
 TERMINATED, TRUNCATED, OBSERVED, ALIVE = range(4)
+
+#: The key of a `RolloutGame`'s info that holds float64 [3, A]: each agent's reward, terminated and truncated.
+OUTCOME = "shmvec/outcome"
+AGENTS = "shmvec/agents"  #: The key of its metadata that holds its possible agents.
 
 _NEEDED = ("possible_agents", "observation_space", "action_space", "reset", "step")
 
@@ -104,6 +109,60 @@ class JointEnv(gymnasium.Env[Any, Any]):
             elif info:
                 kept[key] = dict(info)
         return kept
+
+
+class RolloutGame(JointEnv):
+    """The form in which rollouts are collected. An observation is all that a policy or a critic may need:
+
+        "agents": {agent: observation}, as above
+        "alive":  {agent: bool}
+        "state":  what the env's `state` returns, if the env has a `state_space`
+
+    The episode is truncated if any agent was truncated, and not terminated, in its last step. The agents'
+    infos are turned into `{key: {agent: value}}`, and their rewards and flags are under `OUTCOME`.
+    """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        agents, joint = self.possible_agents, cast(spaces.Dict, self.observation_space)
+        self.metadata = {**self.metadata, AGENTS: agents}
+        flag: Any = np.dtype(bool)
+        parts = {
+            "agents": joint["agents"],
+            "alive": spaces.Dict([(agent, spaces.Box(0, 1, (), flag)) for agent in agents]),
+        }
+        if isinstance(state_space := getattr(env, "state_space", None), spaces.Space):
+            parts["state"] = state_space
+        self.observation_space, self._has_state = spaces.Dict(list(parts.items())), "state" in parts
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[Any, Any]]:
+        return self._rearranged(*super().reset(seed=seed, options=options))
+
+    def step(self, action: Mapping[Any, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
+        joint, _, over, _, infos = super().step(action)
+        cut = over and bool((joint["flags"][TRUNCATED] > joint["flags"][TERMINATED]).any())
+        obs, info = self._rearranged(joint, infos)
+        return obs, 0.0, over and not cut, cut, info
+
+    def _rearranged(self, joint: Any, infos: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+        agents, flags = self.possible_agents, joint["flags"]
+        obs = {"agents": joint["agents"], "alive": dict(zip(agents, flags[ALIVE], strict=True))}
+        if self._has_state:
+            obs["state"] = self.env.state()
+        by_key: dict[Any, Any] = {}
+        for agent in agents:
+            for key, value in infos.pop(agent, {}).items():
+                by_key.setdefault(key, {})[agent] = value
+        for key, value in infos.items():  # These name no agent.
+            by_key[key] = dict.fromkeys(agents, value) | by_key[key] if key in by_key else value
+        by_key[OUTCOME] = np.array([joint["rewards"], flags[TERMINATED], flags[TRUNCATED]])
+        return obs, by_key
+
+
+def build_for_rollouts(factory: Callable[[], Any]) -> Any:
+    """The factory's env, as a `RolloutGame` if it is PettingZoo's."""
+    env = factory()
+    return RolloutGame(env) if is_multi_agent(env) else env
 
 
 def on_parallel_env(joint: JointEnv, function: Callable[..., Any], *args: Any) -> Any:

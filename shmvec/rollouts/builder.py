@@ -1,239 +1,227 @@
-"""A rollout that is being collected.
+"""A rollout that is being collected, whoever steps its envs and in whatever order.
 
-The groups take turns: turn `t * groups + g` receives group g's step t-1, calls the policy, and sends its
-step t. Whatever a turn stores before it sends can be stored again with the same result, and sending is
-one atomic commit. So after an interrupt or an error, the turn is simply taken again.
+The envs write observations, rewards and flags into the ring. The builder keeps all else: what the policy
+returned, and what an env's next step would overwrite. Whatever it stores for a step can be stored again with
+the same result, so after an interrupt or an error a turn is simply taken again.
 """
 
-import contextlib
+from collections.abc import Callable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shmvec.buffers.columns import array_leaves
-from shmvec.buffers.tree import Array, Leaf
-from shmvec.errors import MismatchError, ShmvecError
-from shmvec.rollouts.data import Episodes, PolicyContext, PolicyOutputs, Rollout
-from shmvec.rollouts.rings import RolloutRing
-from shmvec.rollouts.turns import Group, Turn
-from shmvec.stepping.results import ALL
-from shmvec.stepping.stepper import Stepper, StepTicket
+from shmvec.buffers.records import ALL
+from shmvec.buffers.ring import Slot
+from shmvec.buffers.tree import Array
+from shmvec.envs.multi_agent import OUTCOME
+from shmvec.policy.randomness import derive_seed
+from shmvec.rollouts.agents import without_outcome
+from shmvec.rollouts.arrays import Cell, Path
+from shmvec.rollouts.data import PolicyContext, Rollout
+from shmvec.rollouts.finals import read_finals
+from shmvec.rollouts.infos import InfoArrays
+from shmvec.rollouts.inputs import Settings, Source, Start
+from shmvec.rollouts.observations import Observations
+from shmvec.rollouts.outputs import PolicyOutputs
+from shmvec.rollouts.turns import Turn
 
 if TYPE_CHECKING:
-    from shmvec.rollouts.normalizer import Scaling
+    from shmvec.rollouts.scaling import Scaling
 
 
-class Start(NamedTuple):
-    """Where the envs stand between two rollouts. Nothing in it is shared with the caller."""
+class Part(NamedTuple):
+    """What a builder in a worker has kept. It numbers the worker's n envs from 0."""
 
-    obs: list[Array]  #: [N, ...] for each leaf, raw.
-    episodes: Episodes  #: The running ones, [N].
-    discounted: Array  #: float64 [N]: their discounted returns, for the normaliser.
-    was_reset: bool  #: If so, the normaliser has not counted `obs` yet.
-
-    @classmethod
-    def after_reset(cls, stepper: Stepper, obs: Any) -> "Start":
-        count, columns = stepper.num_envs, array_leaves(stepper.obs_tree, obs)
-        return cls(columns, Episodes(np.zeros(count), np.zeros(count, np.int64)), np.zeros(count), True)
+    actions: dict[Path, Array]
+    extras: dict[Path, Array]
+    infos: dict[Path, Array]
+    pickled_obs: dict[int, Array]
+    restarted: Array
+    finals: dict[tuple[int, int], tuple[Array, list[Array]]]
+    last_infos: dict[tuple[int, int], dict[Any, Any]]
 
 
 class RolloutBuilder:
     def __init__(
-        self,
-        stepper: Stepper,
-        groups: list[Group],
-        ring: RolloutRing,
-        start: Start,
-        scaling: "Scaling | None",
+        self, settings: Settings, source: Source, ring: Slot, start: Start, scaling: "Scaling | None"
     ) -> None:
-        self._stepper, self._groups, self._ring = stepper, groups, ring
-        self._start, self._scaling = start, scaling
-        arena, leaves = ring.ring.arena, stepper.obs_tree.leaves
-        horizon, count = shape = ring.ring.depth - 1, stepper.num_envs
-        self._pickled = [index for index, leaf in enumerate(leaves) if leaf.dtype is None]
-        #: [T + 1, N, ...] for each leaf, raw.
-        self._obs = [
-            np.empty((horizon + 1, count), object) if index in self._pickled else arena[index]
-            for index in range(len(leaves))
-        ]
-        #: [T, N, ...] for each normalised leaf: what the policy saw.
-        self._normalized = {
-            index: np.empty((*shape, *leaves[index].shape), np.float32)
-            for index in (scaling.leaves if scaling else ())
-        }
-        #: Whether the observations are one array that the policy sees as it is.
-        self._is_array = stepper.obs_tree.is_leaf and not self._pickled and not scaling
-        self._rewards, self._terminated, self._truncated = (
-            arena[name][1:] for name in ("rewards", "terminated", "truncated")
-        )
+        """`ring` has views [T + 1, N, ...]. Row t holds observation t, and the outcome of step t - 1."""
+        self.settings, self.start, self.scaling = settings, start, scaling
+        self._source, self._ring = source, ring
+        self.shape = shape = len(ring.rewards) - 1, ring.rewards.shape[1]
+        # No step leads to row 0. With these flags, one in any row says that its observation is a first.
+        ring.terminated[0], ring.truncated[0] = start.episodes.lengths == 0, False
+        self.observations = Observations(settings, ring.obs, shape, start, scaling)
+        self.outputs = PolicyOutputs(settings.actions, shape, settings.device)
+        self._info_keys = (*settings.info_keys, OUTCOME) if settings.agents else settings.info_keys
+        self._infos = InfoArrays(self._info_keys, shape, start.info_forms)
         self._restarted = np.zeros(shape, bool)
-        #: By step and group: the envs that were truncated, and each leaf of their final observations.
+        #: By step and first env: the envs that were truncated, and each leaf of their final observations.
         self._finals: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
-        self._outputs = PolicyOutputs(stepper.action_tree, shape)
-        self._sent: list[StepTicket] = []  # For each turn taken.
-        for column, first in zip(self._obs, start.obs, strict=True):
-            column[0] = first
-        if scaling and (start.was_reset or scaling.is_new):
-            scaling.count(0, start.obs, np.arange(count))
+        self._last_infos: dict[tuple[int, int], dict[Any, Any]] = {}  # By step and env, unless empty.
+        self._is_array = self.observations.is_array
+        self._only_ends_matter = not (self._info_keys or self.observations.pickled or scaling)
 
-    def turns_left(self) -> list[Turn]:
-        """Forget a turn that an interrupt cut short before its commit."""
-        self._stepper.group.resume()
-        if self._sent and not self._sent[-1].sent:
-            self._sent.pop()
-        return self._ring.turns[len(self._sent) : -len(self._groups)]
+    def receive(self, turn: Turn) -> None:
+        """Copy out what the group's last step left, which its next one would overwrite."""
+        ends = 1 in turn.terminated.tobytes() or 1 in turn.truncated.tobytes()
+        if ends:
+            self._end_episodes(turn)
+        if self._only_ends_matter:
+            return
+        if self._info_keys:
+            self._keep_infos(turn, ends)
+        raw = self.observations.raw
+        for index in self.observations.pickled:
+            raw[index][turn.cell] = self._source.pickled_obs[index][turn.group.envs]
+        if self.scaling:
+            self.scaling.count(turn.t, [column[turn.cell] for column in raw], turn.group.env_ids)
 
     def observe(self, turn: Turn) -> Any:
-        """Receive the group's last step. Returns a copy of its observations, for the policy to keep."""
-        self._receive(turn)
+        """A copy of the group's observations, for the policy to keep."""
         if self._is_array:
             return turn.obs.copy()
-        columns: list[Any] = []
-        for index, column in enumerate(self._obs):
-            rows = column[turn.cell]
-            if index in self._normalized:
-                columns.append(seen := self._scaled(index, rows))
-                self._normalized[index][turn.cell] = seen
-            else:
-                columns.append(tuple(deepcopy(rows)) if index in self._pickled else rows.copy())
-        return self._stepper.obs_tree.nest(columns)
+        return self.observations.show(turn.cell, turn.t, turn.group.env_ids)
 
-    def context(self, turn: Turn) -> PolicyContext:
-        t, (envs, env_ids, selection) = turn.t, turn.group
-        if t:
-            is_first = self._terminated[t - 1, envs] | self._truncated[t - 1, envs]
-        else:
-            is_first = self._start.episodes.lengths[envs] == 0
-        infos = self._stepper.reader.tables.info.merged(ALL if selection is None else env_ids)
-        return PolicyContext(env_ids.copy(), is_first, infos)
+    def context(self, cell: Cell, env_ids: Array, infos: dict[Any, Any] | None = None) -> PolicyContext:
+        """By default, with the infos that last came."""
+        if infos is None:
+            infos = self._source.info.merged(ALL if type(cell) is int else env_ids)
+        is_first = self._ring.terminated[cell] | self._ring.truncated[cell]
+        infos = without_outcome(infos) if self.settings.agents else infos
+        return PolicyContext(env_ids + self._source.first_env, is_first, infos)
 
-    def send(self, turn: Turn, output: Any) -> None:
-        """Check and keep what the policy returned, and start the group's step."""
-        stepper, usual = self._stepper, self._outputs.usual
-        if usual is not None and type(output) is np.ndarray and output.dtype is usual.dtype and turn.number:
-            ticket = stepper.prepare_step(output, turn.selection, turn.place)
-            usual[turn.cell] = output
-        else:
-            columns, extras = self._outputs.split(output)
-            ticket = stepper.prepare_step(stepper.action_tree.nest(columns), turn.selection, turn.place)
-            self._outputs.store(turn.t, turn.group.envs, columns, extras)
-        self._sent.append(ticket)
-        stepper.group.send(ticket)
+    def part(self) -> Part:
+        outputs, observations = self.outputs, self.observations
+        arrays = dict(outputs.actions), dict(outputs.extras), dict(self._infos.arrays)
+        pickled = {index: observations.raw[index] for index in observations.pickled}
+        return Part(*arrays, pickled, self._restarted, self._finals, self._last_infos)
 
-    def finish(self) -> tuple[Rollout, Start]:
-        for turn in self._ring.turns[-len(self._groups) :]:
-            self._receive(turn)
-        nest, restarted = self._stepper.obs_tree.nest, self._restarted
-        raw, ended = self._rewards.copy(), self._terminated | self._truncated
+    def absorb(self, parts: list[tuple[slice, Part]]) -> None:
+        """Take in all envs' steps, which workers have built with the statistics as they stood."""
+        observations, outputs = self.observations, self.outputs
+        for envs, part in parts:
+            if part.extras.keys() != parts[0][1].extras.keys():
+                raise ValueError(
+                    "the policy returned other extras in one worker than in another; return the same each "
+                    "time, and call reset to drop the unfinished rollout"
+                )
+            outputs.actions.put_columns(part.actions, envs)
+            outputs.extras.put_columns(part.extras, envs)
+            self._infos.arrays.put_columns(part.infos, envs)
+            for index, column in part.pickled_obs.items():
+                observations.raw[index][:, envs] = column
+            self._restarted[:, envs], first = part.restarted, envs.start
+            self._finals |= {(t, first): (ids + first, obs) for (t, _), (ids, obs) in part.finals.items()}
+            self._last_infos |= {(t, first + env): info for (t, env), info in part.last_infos.items()}
+        if self.scaling:
+            observations.convert_all()
+            for t in range(1, self.shape[0] + 1):
+                self.scaling.count(t, [column[t] for column in observations.raw], observations.env_ids)
+
+    def finish(self, lend: Callable[[int], Array]) -> tuple[Rollout, Start]:
+        """Once every step has been received. `lend(leaf)` gives observations [T, N, ...] from the ring."""
+        ring, observations, agents = self._ring, self.observations, self.settings.agents
+        is_first, restarted, alive = ring.terminated | ring.truncated, self._restarted, None
+        (infos, info_forms), ended = self._infos.finish(), is_first[1:]
+        next_infos = self._source.info.merged(ALL)
+        next_infos = deepcopy(next_infos) if self._source.info.pickled else next_infos
         steps, env_ids = ends = _index_of(ended)
-        done, running = self._start.episodes.advanced(raw, ends)
         whole = ~restarted[ends]
-        last = [deepcopy(column[-1]) for column in self._obs]
-        final_obs, final_index = self._stack_finals()
-        rewards, discounted = raw.copy(), self._start.discounted
-        if self._scaling:
-            rewards, discounted = self._scaling.finish(rewards, ended, discounted)
-        rollout = Rollout(
-            obs=nest([self._hand_out(index) for index in range(len(last))]),
-            actions=self._outputs.actions(),
-            # Copies, so that rewards kept for a log do not keep the observations too.
-            rewards=rewards,
-            terminated=self._terminated.copy(),
-            truncated=self._truncated.copy(),
-            restarted=restarted,
-            extras=self._outputs.extras,
-            next_obs=self._for_policy(deepcopy(last)),
-            final_obs=self._for_policy(final_obs),
-            final_index=final_index,
-            raw_rewards=raw,
-            episode_returns=done.returns[whole],
-            episode_lengths=done.lengths[whole],
-            episode_index=(steps[whole], env_ids[whole]),
-        )
-        return rollout, Start(last, running, discounted, False)
-
-    def _receive(self, turn: Turn) -> None:
-        """Wait for the group's last step, and copy out what its next one would overwrite."""
-        if not turn.t:
-            return
-        stepper, ticket = self._stepper, self._sent[turn.previous]
-        stepper.group.wait(ticket)
-        if ticket.replies is not None:
-            stepper.take_in(ticket)
-        if ticket.failed:  # `take_in` raises that only once, and the rows are half written.
-            raise ShmvecError("an interrupt cut a step of this rollout short; reset the envs")
-        if 1 in turn.truncated.tobytes():
-            self._keep_finals(turn.t - 1, turn.group)
-        if self._is_array:
-            return
-        for index in self._pickled:
-            self._obs[index][turn.cell] = stepper.reader.pickled_obs[index][turn.group.envs]
-        if self._scaling:
-            self._scaling.count(turn.number, [column[turn.cell] for column in self._obs], turn.group.env_ids)
-
-    def _keep_finals(self, t: int, group: Group) -> None:
-        stepper, tables = self._stepper, self._stepper.reader.tables
-        env_ids = group.env_ids[self._truncated[t, group.envs] & ~self._terminated[t, group.envs]]
-        if not len(env_ids):
-            return
-        tree, any_restarts = stepper.obs_tree, stepper.group.restarts()
-        if tree.is_leaf and not any_restarts:
-            batch, (leaf,) = tables.final_obs.arrays(env_ids), tree.leaves
-            if batch is not None and _fits(batch, leaf):  # Thousands of compiled envs can end at once.
-                self._finals[t, group.envs.start] = env_ids, [batch]
-                return
-        values = tables.final_obs.values(env_ids)
-        if any_restarts:
-            for row, info in enumerate(tables.final_info.values(env_ids)):
-                if info.get("restarted") is True:
-                    # Bootstrap the lost episode from its last observation, not from the new episode's first.
-                    values[row] = tree.nest([column[t, env_ids[row]] for column in self._obs])
-                    self._restarted[t, env_ids[row]] = True
-        self._finals[t, group.envs.start] = env_ids, [_stacked(leaf, env_ids, values) for leaf in tree.leaves]
-
-    def _stack_finals(self) -> tuple[list[Array], tuple[Array, Array]]:
-        count, order = self._stepper.num_envs, np.flatnonzero(self._truncated & ~self._terminated)
-        columns = [np.empty((len(order), *column.shape[2:]), column.dtype) for column in self._obs]
-        for (t, _), (env_ids, parts) in self._finals.items():
-            rows = order.searchsorted(t * count + env_ids)
-            for column, part in zip(columns, parts, strict=True):
-                column[rows] = part
-        return columns, np.divmod(order, count)
-
-    def _hand_out(self, index: int) -> Array:
-        if index in self._normalized:
-            return self._normalized[index]
-        return self._obs[index][:-1] if index in self._pickled else self._ring.hand_out(index)
-
-    def _for_policy(self, columns: list[Array]) -> Any:
-        scaled = [
-            self._scaled(i, column) if i in self._normalized else column for i, column in enumerate(columns)
+        steps, env_ids = steps[whole], env_ids[whole]
+        last_infos = [
+            self._last_infos.get(at) or {}
+            for at in (zip(steps.tolist(), env_ids.tolist(), strict=True) if self._last_infos else ())
         ]
-        return self._stepper.obs_tree.nest(scaled)
+        # Copies, so that rewards kept for a log do not keep the observations too.
+        raw, terminated, truncated = (array[1:].copy() for array in ring[1:])
+        cut = truncated & ~terminated
+        if agents:
+            alive = agents.alive(observations.raw)
+            raw, terminated, truncated = agents.outcomes(infos, alive & restarted[..., None])
+            cut |= (truncated & ~terminated).any(axis=2)
+            ended = ended[..., None] | terminated | truncated
+            infos, next_infos, *last_infos = map(without_outcome, (infos, next_infos, *last_infos))
+        done, running = self.start.episodes.advanced(raw, ends)
+        final_index = _index_of(cut)
+        final_obs = self._final_obs(*final_index, is_first)
+        last = observations.at(np.full(self.shape[1], self.shape[0]), observations.env_ids, is_first)
+        rewards, discounted = raw.copy(), self.start.discounted
+        if self.scaling:
+            rewards, discounted = self.scaling.finish(rewards, ended, discounted, alive)
+        by_agent: Callable[[Array], Any] = agents.split if agents else lambda array: array
+        rollout = Rollout(
+            obs=observations.hand_out(lend),
+            actions=self.outputs.nested_actions(),
+            rewards=by_agent(rewards),
+            terminated=by_agent(terminated),
+            truncated=by_agent(truncated),
+            restarted=restarted,
+            extras=self.outputs.extras.nested(),
+            next_obs=observations.as_seen(deepcopy(last)),
+            final_obs=observations.as_seen(final_obs),
+            final_index=final_index,
+            raw_rewards=by_agent(raw),
+            episode_returns=by_agent(done.returns[whole]),
+            episode_lengths=done.lengths[whole],
+            episode_index=(steps, env_ids),
+            is_first=is_first[:-1],
+            infos=infos,
+            next_infos=next_infos,
+            _last_infos=last_infos,
+            _history=observations.history(is_first[:-1]),
+        )
+        return rollout, Start(last, running, discounted, False, info_forms, derive_seed(self.start.seed))
 
-    def _scaled(self, index: int, rows: Array) -> Array:
-        assert self._scaling is not None
-        return self._scaling.scale(index, rows)
+    def _end_episodes(self, turn: Turn) -> None:
+        source, t, group = self._source, turn.t - 1, turn.group
+        # Envs that have never given an info, as compiled ones, are spared the search for those that ended.
+        has_infos = not {"dict", "odd"}.isdisjoint([schema.form[0] for schema in source.schemas.values()])
+        if has_infos or self.settings.frame_stack:
+            env_ids = group.env_ids[turn.terminated | turn.truncated]
+            self.observations.begin_episodes(turn.t, env_ids)
+            for env, info in zip(env_ids.tolist(), source.final_info.values(env_ids), strict=True):
+                if info.get("restarted") is True and source.may_have_restarts():
+                    self._restarted[t, env] = self._ring.truncated[turn.t, env]
+                if info:
+                    self._last_infos[t, env] = info
+        if 1 in turn.truncated.tobytes():
+            env_ids = group.env_ids[turn.truncated > turn.terminated]
+            if len(env_ids):
+                self._finals[t, group.envs.start] = env_ids, read_finals(source, self.settings.obs, env_ids)
 
+    def _keep_infos(self, turn: Turn, ends: bool) -> None:
+        source, t, group = self._source, turn.t - 1, turn.group
+        if not ends:
+            self._infos.store(
+                (t, group.envs), source.info.merged(ALL if turn.selection is None else group.env_ids)
+            )
+            return
+        ended = turn.terminated | turn.truncated
+        for table, env_ids in (source.info, group.env_ids[~ended]), (source.final_info, group.env_ids[ended]):
+            self._infos.store((t, env_ids), table.merged(env_ids))
 
-def _fits(batch: Array, leaf: Leaf) -> bool:
-    return leaf.dtype is not None and batch.dtype == leaf.dtype and batch.shape[1:] == leaf.shape
-
-
-def _stacked(leaf: Leaf, env_ids: Array, observations: list[Any]) -> Array:
-    """A leaf of final observations, which come as the envs returned them, in its space's dtype."""
-    if not leaf.path and leaf.dtype is not None:
-        with contextlib.suppress(ValueError):  # They are ragged, which the loop below reports.
-            if _fits(batch := np.array(observations), leaf):
-                return batch
-    column = np.empty((len(env_ids), *leaf.shape), object if leaf.dtype is None else leaf.dtype)
-    for row, obs in enumerate(observations):
-        try:
-            column[row] = leaf.pick(obs) if leaf.dtype is None else leaf.conform(leaf.pick(obs))
-        except MismatchError as error:
-            raise MismatchError(f"env {env_ids[row]}: the final {error}") from None
-    return column
+    def _final_obs(self, t: Array, env: Array, is_first: Array) -> list[Array]:
+        """Raw [K, ...] for each leaf, for steps that were truncated."""
+        observations, count = self.observations, self.shape[1]
+        if self.settings.agents:  # An agent that is truncated while others play on finds its last there.
+            finals = observations.at(t + 1, env, is_first)
+        else:
+            finals = [np.empty((len(t), *column.shape[2:]), column.dtype) for column in observations.raw]
+        order = t * count + env
+        for (step, _), (env_ids, leaves) in self._finals.items():
+            rows = order.searchsorted(step * count + env_ids)
+            for column, leaf in zip(finals, leaves, strict=True):
+                column[rows] = leaf
+        if self.settings.frame_stack:
+            pairs = zip(observations.at(t, env, is_first), finals, strict=True)
+            finals = [np.concatenate([before[:, 1:], frame[:, None]], axis=1) for before, frame in pairs]
+        if (lost := self._restarted[t, env]).any():
+            # Bootstrap the lost episode from its last observation, not from the new episode's first.
+            for column, before in zip(finals, observations.at(t[lost], env[lost], is_first), strict=True):
+                column[lost] = before
+        return finals
 
 
 def _index_of(mask: Array) -> tuple[Array, Array]:

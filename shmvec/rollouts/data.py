@@ -1,16 +1,19 @@
-"""What a rollout holds, and the bookkeeping that needs no worker."""
+"""What a collector hands out: the rollout, and the policy's context."""
 
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from shmvec.buffers.actions import as_array, is_tensor
-from shmvec.buffers.columns import object_array
-from shmvec.buffers.tree import Array, Tree
-from shmvec.policy.answers import split_answer
+from shmvec.buffers.columns import map_leaves
+from shmvec.buffers.tree import Array
+from shmvec.errors import UsageError
+from shmvec.rollouts.arrays import blank
+from shmvec.rollouts.frames import History, stack
+
+_NOT_RECORDED = cast(Any, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,36 +25,105 @@ class Rollout:
     and a leaf of no fixed size is an array of objects. A slice of `obs` keeps the whole rollout's shared
     memory in use, so copy what you keep for long.
 
+    With a `device`, the observations, actions and extras are tensors there. With multi-agent envs, the
+    actions, rewards, `terminated`, `truncated` and `episode_returns` are dicts with such an array for each
+    agent. A rollout that release 0.1.0 pickled has None for `is_first`, `next_infos` and `episode_infos`.
+
     Attributes:
-        obs: [T, N, ...] in the space's dtype, or float32 where it is normalised.
+        obs: [T, N, ...] in the space's dtype, or float32 where it is normalised. With `frame_stack`, it holds
+            the newest frame of each stack.
         actions: [T, N, ...] in the policy's dtype.
         rewards, raw_rewards: float64 [T, N], with and without normalisation.
         terminated, truncated: bool [T, N].
         restarted: bool [T, N]: the env was rebuilt, so the action had no effect. Such a row is truncated.
-        extras: By name, [T, N, ...] for each array that the policy returned beside its actions.
-        next_obs: [N, ...]: what follows the last step, and begins the next rollout.
+        is_first: bool [T, N]: `obs[t]` begins an episode.
+        extras: Nested as the policy returned them beside its actions, with arrays [T, N, ...].
+        infos: For each of the collector's `info_keys`, what step t returned: [T, N, ...], with a bool mask
+            [T, N] under "_key". Where an episode ends it is that step's info, not the reset's.
+        next_obs: [N, ...]: what follows the last step, and begins the next rollout. With `frame_stack`, this
+            and `final_obs` are whole stacks.
+        next_infos: The infos that came with `next_obs`, with all their keys, as `PolicyContext` has them.
         final_obs: [K, ...]: the last observation of each episode that was truncated and not terminated.
         final_index: int64 (t [K], env [K]) of those steps. It indexes any [T, N] array.
-        episode_returns: float64 [E]: the raw, undiscounted return of each episode that ended in this rollout,
-            other than by a restart.
+        episode_returns: float64 [E]: the undiscounted return of each episode that ended in this rollout,
+            other than by a restart. Episodes and rewards are those of the env's outermost wrapper.
         episode_lengths: int64 [E]. Steps in earlier rollouts count too.
         episode_index: int64 (t [E], env [E]) of their last steps.
+        _last_infos, _history: Private. They serve `episode_infos` and `stacked`.
     """
 
     obs: Any  #: [T, N, ...]: the memory that the workers wrote, or float32 where it is normalised.
     actions: Any  #: [T, N, ...], in the policy's dtype.
-    rewards: Array  #: float64 [T, N], scaled if there is a normaliser.
-    terminated: Array  #: bool [T, N]
-    truncated: Array  #: bool [T, N]
+    rewards: Any  #: float64 [T, N], scaled if there is a normaliser.
+    terminated: Any  #: bool [T, N]
+    truncated: Any  #: bool [T, N]
     restarted: Array  #: bool [T, N]: the worker was replaced, so the step is truncated and never ran.
-    extras: dict[Any, Array]  #: [T, N, ...] for each array that the policy returned beside its actions.
+    extras: dict[Any, Any]  #: [T, N, ...] for each array that the policy returned beside its actions.
     next_obs: Any  #: [N, ...]: what follows the last step, and begins the next rollout.
     final_obs: Any  #: [K, ...]: the last observations of the episodes truncated and not terminated.
     final_index: tuple[Array, Array]  #: int64 (t [K], env [K]) of those steps, in order.
-    raw_rewards: Array  #: float64 [T, N], as the envs gave them.
-    episode_returns: Array  #: float64 [E]: raw, of each episode that ended here other than by a restart.
+    raw_rewards: Any  #: float64 [T, N], as the envs gave them.
+    episode_returns: Any  #: float64 [E]: raw, of each episode that ended here other than by a restart.
     episode_lengths: Array  #: int64 [E]: steps of earlier rollouts count too.
     episode_index: tuple[Array, Array]  #: int64 (t [E], env [E]) of their last steps, in order.
+    _: KW_ONLY
+    is_first: Array = _NOT_RECORDED  #: bool [T, N]: whether `obs[t]` begins an episode.
+    infos: dict[Any, Any] = field(default_factory=dict)  #: [T, N, ...] and a mask for each of `info_keys`.
+    next_infos: dict[Any, Any] = _NOT_RECORDED  #: Those of `next_obs`, in Gymnasium's layout.
+    #: Empty if all are. Compiled envs end so many episodes that a dict for each would slow `collect`.
+    _last_infos: list[dict[Any, Any]] = field(default=_NOT_RECORDED, repr=False)
+    _history: History | None = field(default=None, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"infos": {}} | state)  # Release 0.1.0 had none.
+
+    @functools.cached_property
+    def episode_infos(self) -> list[dict[Any, Any]]:
+        """The info of the last step of each episode in `episode_index`, as the env returned it."""
+        if self._last_infos == []:
+            return [{} for _ in range(len(self.episode_lengths))]
+        return self._last_infos
+
+    def padded_final_obs(self) -> Any:
+        """`final_obs` in new arrays [T, N, ...], with zeros at all other steps, or None for objects.
+
+        Their shape is the same in every rollout, so a jitted critic compiles once.
+        """
+
+        def padded(finals: Any) -> Any:
+            shape = (*self.restarted.shape, *finals.shape[1:])
+            array = finals.new_zeros(shape) if is_tensor(finals) else blank(shape, finals.dtype)
+            array[self.final_index] = finals
+            return array
+
+        return map_leaves(padded, self.final_obs)
+
+    def stacked(self, t: Any, env: Any) -> Any:
+        """The stacks that the policy saw, as new arrays [n, frame_stack, ...] with the oldest frame first.
+
+        Args:
+            t, env: Integers [n]: the step and the env of each. As indices do, they may be negative and of any
+                shapes that broadcast, which then take the place of n.
+
+        Raises:
+            UsageError: The collector had no `frame_stack`.
+        """
+        if self._history is None:
+            raise UsageError("stacked needs a collector with frame_stack; without one, use obs[t, env]")
+        indices = np.broadcast_arrays(as_array(t), as_array(env))
+        if any(index.size and index.dtype.kind not in "iu" for index in indices):
+            raise TypeError("t and env must be integers; for a mask, use stacked(*mask.nonzero())")
+        steps, envs = (
+            np.arange(size)[index.ravel().astype(np.int64)]
+            for size, index in zip(self.restarted.shape, indices, strict=True)
+        )
+        began = self._history.began[steps, envs]
+
+        def stacks(frames: Any, earlier: Any) -> Any:
+            flat = stack(frames, earlier, steps, envs, began)
+            return flat.reshape(*indices[0].shape, *flat.shape[1:])
+
+        return map_leaves(stacks, self.obs, self._history.earlier)
 
 
 class PolicyContext(NamedTuple):
@@ -66,97 +138,3 @@ class PolicyContext(NamedTuple):
     env_ids: Array  #: int64 [n]
     is_first: Array  #: bool [n]: whether the observation begins an episode.
     infos: dict[Any, Any]  #: Those that came with the observations, in Gymnasium's layout.
-
-
-class Episodes(NamedTuple):
-    """The return and the length, so far, of some episodes."""
-
-    returns: Array  #: float64
-    lengths: Array  #: int64
-
-    def advanced(self, rewards: Array, ends: tuple[Array, Array]) -> tuple["Episodes", "Episodes"]:
-        """Add `rewards` [T, N] to the running episodes [N]. Returns those that end and those that run on.
-
-        `ends` is (t [E], env [E]) of the steps that end an episode, in order.
-        """
-        steps, env_ids = ends
-        total, began = self.returns.copy(), -self.lengths
-        returns, starts = np.empty(len(steps)), np.empty(len(steps), np.int64)
-        edges = steps.searchsorted(np.arange(len(rewards) + 1))
-        bounds, start = edges.tolist(), 0
-        for t in np.flatnonzero(np.diff(edges)).tolist():
-            _add_in_order(total, rewards[start : t + 1])
-            start, first, last = t + 1, bounds[t], bounds[t + 1]
-            envs = env_ids[first:last]
-            returns[first:last], starts[first:last] = total[envs], began[envs]
-            total[envs], began[envs] = 0.0, start
-        _add_in_order(total, rewards[start:])
-        return Episodes(returns, steps + 1 - starts), Episodes(total, len(rewards) - began)
-
-
-def _add_in_order(total: Array, rewards: Array) -> None:
-    """Add `rewards` [k, N] to `total` [N] step by step, so that a return rounds as in a serial loop."""
-    if len(rewards) > 4 and len(total) < 256:  # `accumulate` goes down each column, which is slow for many.
-        total[:] = np.add.accumulate(np.concatenate([total[None], rewards]))[-1]
-    else:
-        for row in rewards:
-            total += row
-
-
-class PolicyOutputs:
-    """What the policy has returned in one rollout, as arrays [T, N, ...]."""
-
-    def __init__(self, tree: Tree, shape: tuple[int, int]) -> None:
-        self._tree, self._shape = tree, shape
-        self._pickled = {index for index, leaf in enumerate(tree.leaves) if leaf.dtype is None}
-        self._actions: dict[int, Array] = {}
-        self.extras: dict[Any, Array] = {}
-        self.usual: Array | None = None  #: The actions, if they are one plain array and there are no extras.
-
-    def actions(self) -> Any:
-        return self._tree.nest([self._actions[index] for index in range(len(self._tree.leaves))])
-
-    def split(self, output: Any) -> tuple[list[Any], Mapping[Any, Any]]:
-        """A column for each leaf of the actions, with tensors fetched, and the extras."""
-        if type(output) is np.ndarray and self._tree.is_leaf:
-            return [output], {}
-        actions, extras = split_answer(output, self._tree)
-        columns = [leaf.pick(actions) for leaf in self._tree.leaves]
-        return [as_array(column) if is_tensor(column) else column for column in columns], extras
-
-    def store(self, t: int, envs: slice, columns: Sequence[Any], extras: Mapping[Any, Any]) -> None:
-        """Keep checked action columns, and check and keep the extras. Storing again overwrites."""
-        self.usual = None
-        if t == 0 and envs.start == 0:  # A failed first try must not fix the extras and dtypes of the next.
-            self._actions, self.extras = {}, {}
-        elif extras.keys() != self.extras.keys():
-            raise ValueError(
-                f"the policy returned the extras {list(extras)}, but {list(self.extras)} earlier in this "
-                "rollout; return the same each time, or call reset to drop the unfinished rollout"
-            )
-        for index, column in enumerate(columns):
-            if index in self._pickled:
-                column = object_array([None] * self._count(envs) if column is None else deepcopy(column))
-            self._put(self._actions, index, t, envs, np.asarray(column))
-        for name, value in extras.items():
-            array = as_array(value)
-            row_shape = self.extras[name].shape[2:] if name in self.extras else array.shape[1:]
-            expected = (self._count(envs), *row_shape)
-            if array.shape != expected:
-                raise ValueError(
-                    f"the policy's extra {name!r} has shape {array.shape}, but must have {expected}: "
-                    "a row for each env, alike at every step"
-                )
-            self._put(self.extras, name, t, envs, array)
-        if self._tree.is_leaf and not self._pickled and not extras:
-            self.usual = self._actions[0]
-
-    def _count(self, envs: slice) -> int:
-        return len(range(self._shape[1])[envs])
-
-    def _put(self, arrays: dict[Any, Array], name: Any, t: int, envs: slice, rows: Array) -> None:
-        if (array := arrays.get(name)) is None:
-            arrays[name] = array = np.zeros((*self._shape, *rows.shape[1:]), rows.dtype)
-        elif rows.dtype != array.dtype:  # Say, an int at first and a fraction now.
-            arrays[name] = array = array.astype(np.result_type(array.dtype, rows.dtype), copy=False)
-        array[t, envs] = rows

@@ -6,19 +6,19 @@ import math
 import numbers
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shmvec.buffers.actions import as_array
-from shmvec.buffers.tree import Array, Tree
+from shmvec.buffers.tree import Array
 from shmvec.compiled.gae import check_discount
-from shmvec.compiled.stats import EPSILON, NotFiniteError, RunningStats
+from shmvec.compiled.stats import RunningStats
 from shmvec.errors import UsageError
 
-FORMAT, VERSION = "shmvec-normalizer", 1
+FORMAT, VERSION = "shmvec-normalizer", 2  # Version 2 adds the setting "keys".
 _SETTINGS = "observations", "rewards", "gamma", "clip", "frozen"
 
 
@@ -40,6 +40,8 @@ class Normalizer:
         gamma: The discount of that return, from 0 to 1.
         clip: Both results are held within ±`clip`. None sets no limit.
         frozen: Apply the statistics without changing them. The attribute may be set between rollouts.
+        keys: The parts of a Dict or Tuple observation to normalise, so that others, such as an action mask,
+            stay as they are. Each is a key, or a tuple of keys that leads further in. None is all of it.
     """
 
     def __init__(
@@ -50,13 +52,20 @@ class Normalizer:
         gamma: float = 0.99,
         clip: float | None = 10.0,
         frozen: bool = False,
+        keys: Iterable[Any] | None = None,
     ) -> None:
         for name, flag in ("observations", observations), ("rewards", rewards), ("frozen", frozen):
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {flag!r}")
         self.observations, self.rewards, self.frozen = bool(observations), bool(rewards), bool(frozen)
         self.gamma, self.clip = check_discount("gamma", gamma), _checked_clip(clip)
+        self.keys = _checked_keys(keys)
+        if self.keys and not observations:
+            raise ValueError("keys chooses the observations to normalise, so it needs observations=True")
         self._statistics = Statistics({}, RunningStats.empty())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"keys": None} | state)  # Release 0.1.0 had none.
 
     def normalize(self, obs: Any) -> Any:
         """Observations as a policy would see them now. It changes neither them nor the statistics.
@@ -79,10 +88,13 @@ class Normalizer:
     def state_dict(self) -> dict[str, Any]:
         """Settings and statistics as plain dicts, lists and numbers, for a checkpoint of the caller's."""
         obs, returns = self._statistics
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        if self.keys:
+            settings["keys"] = [list(key) if isinstance(key, tuple) else key for key in self.keys]
         return {
             "format": FORMAT,
-            "version": VERSION,
-            "settings": {name: getattr(self, name) for name in _SETTINGS},
+            "version": VERSION if self.keys else 1,  # So that older releases read all that they can.
+            "settings": settings,
             "observations": [{"path": list(path), **_plain(stats)} for path, stats in obs.items()],
             "returns": _plain(returns),
         }
@@ -96,12 +108,14 @@ class Normalizer:
         """
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
             raise ValueError(f'it is not a saved normaliser: its "format" is not "{FORMAT}"')
-        if (version := state.get("version")) != VERSION:
+        if (version := state.get("version")) not in (1, VERSION):
             raise ValueError(
-                f"the normaliser has version {version!r}, but this shmvec reads {VERSION}; upgrade shmvec"
+                f"the normaliser has version {version!r}, but this shmvec reads up to {VERSION}; "
+                "upgrade shmvec"
             )
         try:
-            normalizer = cls(**{name: state["settings"][name] for name in _SETTINGS})
+            names = _SETTINGS if version == 1 else (*_SETTINGS, "keys")
+            normalizer = cls(**{name: state["settings"][name] for name in names})
             obs = {tuple(entry["path"]): _parsed(entry) for entry in state["observations"]}
             normalizer._statistics = Statistics(obs, _parsed(state["returns"], shape=()))
         except (LookupError, TypeError, ValueError, OverflowError) as error:
@@ -143,91 +157,21 @@ class Normalizer:
         return normalizer
 
 
-class Scaling:
-    """A normaliser at work on one rollout. The normaliser itself changes only once that is complete."""
-
-    def __init__(self, normalizer: Normalizer, tree: Tree) -> None:
-        if not isinstance(normalizer, Normalizer):
-            raise TypeError(f"normalizer must be a shmvec.Normalizer or None, not {normalizer!r}")
-        self._normalizer = normalizer
-        self._clip = normalizer.clip or math.inf
-        #: Those that are normalised, by their index in the tree.
-        self.leaves = {
-            index: leaf
-            for index, leaf in enumerate(tree.leaves)
-            if normalizer.observations and leaf.dtype is not None and leaf.dtype.kind == "f"
-        }
-        if normalizer.observations and not self.leaves:
-            raise ValueError(
-                "only floating-point observations are normalised, and this space has none; "
-                "use Normalizer(observations=False)"
-            )
-        known, self._returns = normalizer._statistics
-        shapes = {leaf.path: leaf.shape for leaf in self.leaves.values()}
-        if known and (known_shapes := {path: stats.mean.shape for path, stats in known.items()}) != shapes:
-            raise ValueError(
-                f"the normaliser is for {_describe(known_shapes)}, but the envs have {_describe(shapes)}; "
-                "use a new one"
-            )
-        stats = {i: known.get(leaf.path, RunningStats.empty(leaf.shape)) for i, leaf in self.leaves.items()}
-        self.is_new = not known  #: Whether it has seen no observation yet.
-        self._counted = -1, stats  # The last turn counted, and the result: one store changes both.
-
-    def count(self, turn: int, columns: Sequence[Array], env_ids: Array) -> None:
-        """Add observations, a column [n, ...] for each leaf, unless those of this turn are in already."""
-        last, stats = self._counted
-        if turn > last and not self._normalizer.frozen:
-            updated = {}
-            for index, leaf in self.leaves.items():
-                try:
-                    updated[index] = stats[index].updated(columns[index])
-                except NotFiniteError as error:
-                    raise _not_finite_error(env_ids[error.row], leaf.name, error) from None
-            self._counted = turn, updated
-
-    def scale(self, index: int, batch: Array) -> Array:
-        return self._counted[1][index].normalize(batch, self._clip)
-
-    def finish(self, rewards: Array, ended: Array, discounted: Array) -> tuple[Array, Array]:
-        """Scale a rollout's rewards [T, N], all alike, and hand the statistics to the normaliser.
-
-        `discounted` [N] are the returns of the running episodes before it. Those after it come second.
-        """
-        normalizer, stats = self._normalizer, self._returns
-        if normalizer.rewards:
-            returns, kept = np.empty(rewards.shape), np.where(ended, 0.0, normalizer.gamma)
-            if not (finite := np.isfinite(rewards)).all():
-                t, env = np.argwhere(~finite)[0]
-                raise _not_finite_error(env, "the reward", f"it is {rewards[t, env]}, which cannot be scaled")
-            for t in range(len(rewards)):
-                discounted = np.add(discounted, rewards[t], out=returns[t]) * kept[t]
-            if not normalizer.frozen:
-                try:
-                    stats = stats.updated(returns)
-                except NotFiniteError as error:
-                    raise _not_finite_error(
-                        error.row % len(discounted), "the discounted return", error
-                    ) from None
-            rewards = np.clip(rewards / math.sqrt(stats.var + EPSILON), -self._clip, self._clip)
-        if not normalizer.frozen:
-            obs = {leaf.path: self._counted[1][index] for index, leaf in self.leaves.items()}
-            normalizer._statistics = Statistics(obs, stats)
-        return rewards, discounted
-
-
 def _checked_clip(clip: Any) -> float | None:
     if clip is not None and not (isinstance(clip, numbers.Real) and float(clip) > 0):
         raise ValueError(f"clip must be a positive number, or None for no limit, not {clip!r}")
     return None if clip in (None, math.inf) else float(clip)
 
 
-def _not_finite_error(env: Any, name: str, why: object) -> ValueError:
-    return ValueError(f"env {env}: {name}: {why}; call reset to drop the unfinished rollout")
-
-
-def _describe(shapes: Mapping[tuple[Any, ...], tuple[int, ...]]) -> str:
-    names = {"".join(f"[{key!r}]" for key in path): shape for path, shape in shapes.items()}
-    return " and ".join(f"observation{name} of shape {shape}" for name, shape in names.items()) or "none"
+def _checked_keys(keys: Any) -> list[Any] | None:
+    if keys is None:
+        return None
+    if not isinstance(keys, Iterable) or isinstance(keys, str):
+        raise TypeError(f'keys must be None or a list of keys, such as ["position"], not {keys!r}')
+    checked = [tuple(key) if isinstance(key, list | tuple) else key for key in keys]
+    if not checked:
+        raise ValueError("keys is empty; to normalise no observation, pass observations=False")
+    return checked
 
 
 def _replaced(value: Any, path: tuple[Any, ...], function: Callable[[Array], Array]) -> Any:

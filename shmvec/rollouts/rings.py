@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from shmvec.buffers.ring import Lease, Ring
+from shmvec.buffers.records import ALL
+from shmvec.buffers.ring import Lease, Ring, Slot
 from shmvec.buffers.tree import Array
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.rollouts.turns import Group, Turn, plan_turns
@@ -19,6 +20,7 @@ class RolloutRing(NamedTuple):
     id: int
     ring: Ring
     lease: Lease | None
+    views: Slot  #: [T + 1, N, ...]
     turns: list[Turn]
 
     def hand_out(self, leaf: int) -> Array:
@@ -34,11 +36,11 @@ class RingCache:
         self._rings: list[RolloutRing] = []
 
     def take(self, groups: list[Group]) -> RolloutRing:
-        """A ring that the caller holds no array of. One other free ring is kept; the rest are released."""
+        """A ring that the caller holds no array of. The other free rings are released."""
         free = [each for each in self._rings if each.lease is None or each.lease.is_free()]
         free.sort(key=lambda each: each.lease is None)
         retired = [each for each in self._rings if each.lease is not None and each.lease.retired]
-        for each in free[2:] + retired:
+        for each in free[1:] + retired:
             self._rings.remove(each)
             self._stepper.drop_ring(each.id)
         if free:
@@ -46,8 +48,8 @@ class RingCache:
         with explain_shortage():
             ring = Ring(self._stepper.obs_tree, self._stepper.num_envs, self._depth)
         lease = Lease(ring) if len(self._rings) < MOST_LENT else None
-        ring_id = self._stepper.add_ring(ring)
-        self._rings.append(RolloutRing(ring_id, ring, lease, plan_turns(ring_id, ring, groups)))
+        ring_id, views = self._stepper.add_ring(ring), ring.slot((ALL, ALL))
+        self._rings.append(RolloutRing(ring_id, ring, lease, views, plan_turns(ring_id, views, groups)))
         return self._rings[-1]
 
     def clear(self) -> None:

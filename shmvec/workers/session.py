@@ -1,6 +1,8 @@
 """The worker's side of a link: runs the orders of one client on a block."""
 
 import contextlib
+import copy
+import importlib
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter_ns
@@ -8,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.buffers.records import RecordWriter
+from shmvec.buffers.records import RecordReader, RecordWriter
 from shmvec.buffers.ring import Ring
-from shmvec.buffers.schema import Form
+from shmvec.buffers.schema import Form, Schema
 from shmvec.buffers.step_buffers import TABLES, StepBuffers
 from shmvec.buffers.tree import Shape, Tree
 from shmvec.envs.block import Block, BlockBuffers, EnvsFailed, SlotView
@@ -67,6 +69,7 @@ class Session:
         self.block: Block = block
         self.envs, self.codec, self._blamed = envs, codec, envs or name
         self.state: dict[Any, Any] = {}  #: For calls to keep things in.
+        self.schemas: dict[int, Schema] = {}  #: Those that it has announced, by id.
         self.descriptors: Sequence[Descriptor] = ()  #: Those that came with the current request.
         #: If set, it is told each order, with its start and end in `perf_counter_ns`.
         self.observer: Callable[[int, int, int], None] | None = None
@@ -138,9 +141,7 @@ class Session:
     def _fill(self, seq: int, order: int, key: Any) -> None:
         """Any step or reset. For a plain step, it leaves a plan under `key` that skips this next time."""
         ring, slot, action_format = parse_destination(order)
-        view = self._views.get((ring, slot))
-        if view is None:
-            view = self._views[ring, slot] = SlotView(self._rings[ring].slot(slot), self._mine, self.buffers)
+        view = self.view(ring, slot)
         request = self._request(seq) if order & REQUEST else None
         rows: Sequence[int] = self._all_rows
         envs: Any = self._mine
@@ -235,7 +236,40 @@ class Session:
         self.words[MAILED] += 1
 
     def _announce(self, form: Form) -> None:
+        schema = Schema(form)
+        self.schemas[schema.id] = schema
         self.notify("schema", form)
+
+    def ring(self, ring: int) -> Ring:
+        return self._rings[ring]
+
+    def view(self, ring: int, slot: int) -> SlotView:
+        """Where the block stores a step."""
+        view = self._views.get((ring, slot))
+        if view is None:
+            view = self._views[ring, slot] = SlotView(self._rings[ring].slot(slot), self._mine, self.buffers)
+        return view
+
+    def readers(self) -> tuple[RecordReader, RecordReader, RecordReader]:
+        """For a call that steps the block itself: the infos, final infos and final observations, by row."""
+        info, final_info, final_obs = (
+            RecordReader(*self._buffers.table(name, self._mine), self.schemas) for name in TABLES
+        )
+        return info, final_info, final_obs
+
+    def take_pickled(self) -> list[dict[int, Any]]:
+        """For such a call: a copy of what the last step left to be pickled, if anything."""
+        if not any(self._pickled):
+            return []
+        taken = copy.deepcopy(self._pickled)
+        for values in self._pickled:
+            values.clear()
+        return taken
+
+    def import_modules(self, names: Sequence[str]) -> None:
+        with self.starting():
+            for name in names:
+                importlib.import_module(name)
 
     def beat(self, steps: int = 0) -> None:
         """Show that a long call is making progress, and count the env steps that it took."""

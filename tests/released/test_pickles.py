@@ -35,6 +35,10 @@ def contents(value):
 def test_each_object_equals_the_one_that_the_same_program_makes_now(old):
     new = make_objects()
     assert old.keys() == new.keys()
+    unrecorded = dict.fromkeys(["is_first", "next_infos", "_last_infos"])
+    new["rollout"] = dataclasses.replace(new["rollout"], **unrecorded)
+    assert old["rollout"].episode_infos is None
+    assert old["rollout"].padded_final_obs().shape == (3, 2, 4)
     for name in old.keys() - {"policy"}:
         assert_same(contents(old[name]), contents(new[name]))
     assert [old["policy"](np.float32(obs)) for obs in ([0, 1], [1, 0])] == [0, 1]

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from shmvec.buffers.infos import merge_infos
 from tests.support import assert_same
 
 
@@ -44,7 +45,26 @@ class Walk(gym.Env):
         return {"image": self.np_random.integers(0, 256, (3, 4), np.uint8), "state": (self.position, self.t)}
 
     def info(self):
-        return {"action_mask": self.np_random.random(5) < 0.5, "note": f"step {self.t}"}
+        info = {"action_mask": self.np_random.random(5) < 0.5, "note": f"step {self.t}"}
+        return info | ({"cost": float(self.position[1])} if self.t % 2 else {})
+
+
+class Seeded(Walk):
+    """Remembers its last seed. If it `raises`, the fuse makes it raise in place of ending the process."""
+
+    def __init__(self, fuse=None, raises=False):
+        super().__init__(None if raises else fuse)
+        self.raising_fuse = fuse if raises else None
+
+    def reset(self, *, seed=None, options=None):
+        self.seed = self.seed if seed is None else seed
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        if self.steps == 6 and self.raising_fuse and self.raising_fuse.exists():
+            self.raising_fuse.unlink()
+            raise RuntimeError("the fuse has blown")
+        return super().step(action)
 
 
 class Echo(gym.Env):
@@ -57,6 +77,41 @@ class Echo(gym.Env):
 
     def step(self, action):
         return action, 0, False, len(action[0]) == 2, {}
+
+
+@dataclasses.dataclass
+class Mode:
+    """A way of collecting: the collector's options, and those of the call."""
+
+    options: dict = dataclasses.field(default_factory=dict)
+    is_async: bool = False
+    call: dict = dataclasses.field(default_factory=dict)
+    fewest_workers: int = 0
+
+    def start(self, collector, policy):
+        return (collector.collect_async if self.is_async else collector.collect)(policy, **self.call)
+
+    def finish(self, started):
+        return started.result() if self.is_async else started
+
+    def collect(self, collector, policy):
+        return self.finish(self.start(collector, policy))
+
+
+MODES = {
+    "default": Mode(),
+    "groups": Mode({"groups": 2}),
+    "batch_size": Mode({"batch_size": 2}),
+    "device": Mode({"device": "cpu"}),
+    "async": Mode(is_async=True),
+    "async-batch_size-device": Mode({"batch_size": 3, "device": "cpu"}, is_async=True),
+    "in_workers": Mode(call={"in_workers": True}),
+    "async-in_workers": Mode(is_async=True, call={"in_workers": True}, fewest_workers=1),
+}
+
+
+def as_numpy(value):
+    return mapped(lambda leaf: leaf.numpy() if hasattr(leaf, "numpy") else leaf, value)
 
 
 def policy(obs):
@@ -83,8 +138,9 @@ def mapped(function, *values):
 class Serial:
     """Steps the envs one by one, and keeps everything in lists."""
 
-    def __init__(self, fns, horizon, seed):
-        self.envs, self.horizon = [fn() for fn in fns], horizon
+    def __init__(self, fns, horizon, seed, info_keys=()):
+        """`info_keys` maps each key to its value where it is missing."""
+        self.envs, self.horizon, self.info_keys = [fn() for fn in fns], horizon, dict(info_keys)
         self.space = self.envs[0].observation_space
         self.obs, self.infos, self.rewards = ([None] * len(fns) for _ in range(3))
         self.contexts = []  #: For each step, (is_first, info) of each env.
@@ -102,25 +158,32 @@ class Serial:
             obs = stack(self.space, self.obs)
             self.contexts.append([(not r, info) for r, info in zip(self.rewards, self.infos, strict=True)])
             actions, extras = policy(copy.deepcopy(obs))
-            steps = []
+            steps, infos = [], []
             for env, action in enumerate(actions):
                 if seed := (restarts or {}).get((t, env)):
                     finals[t, env] = self.obs[env]
                     self.begin(env, seed)
                     steps.append((0.0, False, True, True))
+                    infos.append(self.infos[env])
+                    self.infos[env]["restarted"] = True
                     continue
                 self.obs[env], reward, ended, cut, self.infos[env] = copy.deepcopy(
                     self.envs[env].step(action)
                 )
                 self.rewards[env].append(float(reward))
                 steps.append((float(reward), ended, cut, False))
+                infos.append(self.infos[env])
                 if cut and not ended:
                     finals[t, env] = self.obs[env]
                 if cut or ended:
-                    episodes[t, env] = np.cumsum(self.rewards[env])[-1], len(self.rewards[env])
+                    episodes[t, env] = np.cumsum(self.rewards[env])[-1], len(self.rewards[env]), infos[-1]
                     self.begin(env)
             columns = map(np.array, zip(*steps, strict=True))
             row = dict(zip(("rewards", "terminated", "truncated", "restarted"), columns, strict=True))
+            row["is_first"], row["infos"] = np.array([first for first, _ in self.contexts[-1]]), {}
+            for key, blank in self.info_keys.items():
+                row["infos"][key] = np.array([info.get(key, blank) for info in infos])
+                row["infos"][f"_{key}"] = np.array([key in info for info in infos])
             rows.append(
                 row | {"obs": obs, "actions": actions, "extras": extras, "raw_rewards": row["rewards"]}
             )
@@ -128,14 +191,21 @@ class Serial:
             "next_obs": stack(self.space, self.obs),
             "final_obs": stack(self.space, list(finals.values())),
             "final_index": tuple(np.array(list(finals), np.int64).reshape(-1, 2).T),
-            "episode_returns": np.array([total for total, _ in episodes.values()], np.float64),
-            "episode_lengths": np.array([length for _, length in episodes.values()], np.int64),
+            "episode_returns": np.array([total for total, _, _ in episodes.values()], np.float64),
+            "episode_lengths": np.array([length for _, length, _ in episodes.values()], np.int64),
+            "episode_infos": [info for _, _, info in episodes.values()],
+            "next_infos": merge_infos(dict(enumerate(self.infos)), len(self.envs)),
             "episode_index": tuple(np.array(list(episodes), np.int64).reshape(-1, 2).T),
         }
 
 
 def fields(rollout):
-    return {field.name: getattr(rollout, field.name) for field in dataclasses.fields(rollout)}
+    names = [field.name for field in dataclasses.fields(rollout) if field.name[0] != "_"]
+    return {name: getattr(rollout, name) for name in (*names, "episode_infos")}
+
+
+def arrays(rollout):
+    return {name: value for name, value in fields(rollout).items() if name != "episode_infos"}
 
 
 def assert_rollout(rollout, want):

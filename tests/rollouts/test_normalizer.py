@@ -113,7 +113,7 @@ def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkey
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2, but this shmvec reads 1; upgrade"),
+        ('"version": 1', '"version": 3', "version 3, but this shmvec reads up to 2; upgrade"),
         ("shmvec-normalizer", "other", "not a saved normaliser"),
         ("}}", "", "not a saved normaliser, or is damaged"),
         ('"mean"', '"average"', "damaged"),

@@ -14,7 +14,7 @@ from shmvec import CompiledEnv, RolloutCollector, ShmvecError, UsageError
 from shmvec.rollouts.rings import MOST_LENT
 from tests.conftest import descriptors
 from tests.episodes.episode_envs import FORK
-from tests.rollouts.rollout_reference import Echo, Serial, Walk, assert_rollout, fields, mapped, policy
+from tests.rollouts.rollout_reference import Echo, Serial, Walk, arrays, assert_rollout, mapped, policy
 from tests.support import Counter, assert_same, counters
 
 FNS = [Walk] * 5
@@ -42,8 +42,8 @@ def test_equals_a_serial_reference_and_so_does_the_context(horizon, groups, num_
     for rollout in rollouts:
         assert_rollout(rollout, serial.collect())
         assert mapped(
-            lambda leaf: leaf.flags.c_contiguous and leaf.flags.writeable, fields(rollout)
-        ) == mapped(lambda _: True, fields(rollout))
+            lambda leaf: leaf.flags.c_contiguous and leaf.flags.writeable, arrays(rollout)
+        ) == mapped(lambda _: True, arrays(rollout))
     assert len(seen) == 8 * horizon * groups
     for turn, ctx in enumerate(seen):
         t, group = divmod(turn, groups)
@@ -130,7 +130,7 @@ def test_any_number_of_rollouts_or_scraps_of_them_can_be_kept():
             assert_same(scrap.numpy(), serial.collect()["obs"]["image"][1, 2:])
         del kept, scrap
         assert_rollout(collector.collect(policy), serial.collect())
-        assert rings() == idle + 1
+        assert rings() == idle
 
 
 def test_observations_are_the_shared_memory_and_a_loop_uses_two_rings():
@@ -173,7 +173,7 @@ def test_the_caller_may_write_into_all_that_it_gets(groups):
     with RolloutCollector(FNS, 5, seed=0, groups=groups, context=True, num_workers=0) as collector:
         for _ in range(4):
             assert_rollout(rollout := collector.collect(vandal), serial.collect())
-            mapped(lambda leaf: leaf.fill(1), fields(rollout))
+            mapped(lambda leaf: leaf.fill(1), arrays(rollout))
 
 
 @pytest.mark.parametrize("extras", [False, True])

@@ -3,7 +3,6 @@ import itertools
 import os
 import signal
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
@@ -14,26 +13,6 @@ from tests.rollouts.rollout_reference import Serial, Walk, assert_rollout, field
 from tests.support import counters
 
 FNS = [Walk] * 4
-
-
-@pytest.mark.parametrize("groups", [1, 2])
-def test_equals_a_serial_reference_across_a_restart(groups, tmp_path):
-    class Seeded(Walk):
-        def reset(self, *, seed=None, options=None):
-            self.seed = self.seed if seed is None else seed
-            return super().reset(seed=seed)
-
-    (fuse := tmp_path / "fuse").touch()
-    fns = [Seeded, Seeded, Seeded, partial(Seeded, fuse)]
-    with RolloutCollector(fns, 5, seed=0, groups=groups, num_workers=2, max_restarts=1, **FORK) as collector:
-        rollouts = [collector.collect(policy) for _ in range(4)]
-        seeds = collector.get_attr("seed")
-        assert collector.stats()["restarts"] == 1
-    # Env 3 dies in its 7th step. With groups, env 2 has finished its own by then.
-    restarts = {(1, 3): seeds[3], (groups, 2): seeds[2]}
-    serial = Serial(fns, 5, seed=0)
-    for index, rollout in enumerate(rollouts):
-        assert_rollout(rollout, serial.collect(restarts=restarts if index == 1 else None))
 
 
 def test_without_restarts_a_death_is_an_error_and_earlier_rollouts_stay_valid():
@@ -108,9 +87,10 @@ def test_an_interrupt_at_any_line_changes_neither_rollouts_nor_statistics():
 
     files = [
         "rollouts/builder",
-        "rollouts/data",
+        "rollouts/outputs",
         "rollouts/rings",
-        "rollouts/normalizer",
+        "rollouts/scaling",
+        "rollouts/schedules",
         "workers/group",
         "workers/link",
     ]
