@@ -108,7 +108,7 @@ def _wrap(function, *strategies):
 
 pick = st.sampled_from
 _boxes = st.builds(
-    _box, pick([(3,), (1,), (2, 5), (), (33,)]), pick(["f", "d", "f", "d", "e", "B", "i", "l"])
+    _box, pick([(3,), (1,), (2, 5), (), (60,)]), pick(["f", "d", "f", "d", "e", "B", "i", "l"])
 )
 _leaves = _boxes | pick([spaces.Discrete(3, start=-1), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])])
 _trees = st.recursive(

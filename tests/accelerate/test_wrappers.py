@@ -59,7 +59,7 @@ def test_the_usual_steps_stay_out_of_the_stock_code():
         env.step(np.ones(1, np.float32))
     finally:
         sys.setprofile(None)
-    assert "_add_array" in called
+    assert "_standardizer.<locals>.standardize" in called
     slow = (
         "RunningMeanStd.update",
         "_wrapfunc",

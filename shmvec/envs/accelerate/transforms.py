@@ -10,7 +10,7 @@ import numpy as np
 
 from shmvec.envs.accelerate.known import Known, accelerates
 from shmvec.envs.accelerate.methods import Methods
-from shmvec.envs.accelerate.ufuncs import clip
+from shmvec.envs.accelerate.ufuncs import clip, operand
 
 ACTION = Known("gymnasium.wrappers.transform_action:TransformAction", ["action"], ["a8cf2629e8fd"])
 OBSERVATION = Known(
@@ -25,6 +25,7 @@ CLIP_REWARD = Known("gymnasium.wrappers.transform_reward:ClipReward", ["reward"]
 
 _DOUBLES = {float, np.float64}
 _BOUNDS = {*_DOUBLES, int}
+_SCALARS = {*_DOUBLES, np.float32}
 _ABSENT: Any = object()
 
 
@@ -62,15 +63,14 @@ def _only_clips(function: FunctionType) -> bool:
 
 def _clip(a: Any, a_min: Any = _ABSENT, a_max: Any = _ABSENT, *rest: Any, **others: Any) -> Any:
     if type(a_min) in _BOUNDS and type(a_max) in _BOUNDS and not rest and not others:
-        if type(a) is np.ndarray and a.dtype.kind == "f":
-            return clip(a, a_min, a_max)
-        if type(a) in _DOUBLES:
-            return (
-                np.float64(a) if -1e18 < a_min < float(a) < a_max < 1e18 else clip(np.array(a), a_min, a_max)
-            )
-    if a_min is _ABSENT or a_max is _ABSENT:
-        others |= {
-            name: bound for name, bound in (("a_min", a_min), ("a_max", a_max)) if bound is not _ABSENT
-        }
-        return np.clip(a, **others)
-    return np.clip(a, a_min, a_max, *rest, **others)
+        kind = type(a)
+        if kind is np.ndarray and a.ndim and (dtype := a.dtype).kind == "f":
+            return clip(a, a_min and operand(a_min, dtype), a_max and operand(a_max, dtype))
+        if kind in _DOUBLES and -1e18 < a_min < float(a) < a_max < 1e18:
+            return np.float64(a) if kind is float else a
+        if kind in _SCALARS:
+            return clip(np.array(a), a_min, a_max)
+    if rest:
+        return np.clip(a, a_min, a_max, *rest, **others)
+    bounds = {name: bound for name, bound in (("a_min", a_min), ("a_max", a_max)) if bound is not _ABSENT}
+    return np.clip(a, **bounds, **others)
