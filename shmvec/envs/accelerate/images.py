@@ -1,13 +1,12 @@
 """Gymnasium's wrappers that resize, grey, stack and skip frames."""
 
-from inspect import getclosurevars
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 from numpy import ndarray
 
-from shmvec.envs.accelerate.known import Known, accelerates, find
+from shmvec.envs.accelerate.known import Known, accelerates, closure_of, find
 from shmvec.envs.accelerate.methods import Methods
 from shmvec.envs.accelerate.resize import Resizer
 from shmvec.envs.accelerate.screens import LazyScreen, without_screens
@@ -28,17 +27,12 @@ FRAME_STACK = Known(
 MAX_AND_SKIP = Known(f"{_STATEFUL}:MaxAndSkipObservation", ["step"], ["56ab29a9b946"])
 
 
-def _has_stock_func(layer: Any) -> bool:
-    return getattr(layer.func, "__code__", None) in type(layer).__init__.__code__.co_consts[1:]
-
-
 @accelerates(RESIZE)
 def _resize(layer: Any, beneath: list[Any], above: list[Any]) -> Methods | None:
-    if not _has_stock_func(layer):
-        return None
     stock, resize = layer.func, Resizer()
+    if (closure := closure_of(stock, type(layer).__init__)) is None:
+        return None
     # In a deep copy, the function still reads the wrapper that was copied.
-    closure = getclosurevars(stock).nonlocals
     owner, space = closure["self"], closure["new_observation_space"]
 
     def observation(self: Any, observation: Any) -> Any:
@@ -63,9 +57,9 @@ def _old_resize(layer: Any, beneath: list[Any], above: list[Any]) -> Methods | N
 
 @accelerates(GRAYSCALE)
 def _grayscale(layer: Any, beneath: list[Any], above: list[Any]) -> Methods | None:
-    if not _has_stock_func(layer):
-        return None
     stock = layer.func
+    if closure_of(stock, type(layer).__init__) is None:
+        return None
     keep_dim = "expand_dims" in stock.__code__.co_names  # Setting `keep_dim` later has no effect.
 
     def observation(self: Any, observation: Any) -> Any:
