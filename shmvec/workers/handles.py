@@ -170,7 +170,7 @@ class InlineWorker:
         factories: Sequence[Factory],
         envs: range,
         init: Callable[[int], object] | None,
-        accelerate: bool = False,
+        accelerate: bool,
     ) -> None:
         self._envs = envs
         begun: list[int] = []

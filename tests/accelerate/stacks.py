@@ -131,7 +131,7 @@ _functions = st.builds(lambda bounds: clipper(*bounds), _bounds) | pick(
         lambda value: np.clip(value, -1, 1, value),
         lambda value, limit=0.5: np.clip(value, -limit, limit),
         lambda value: np.clip(value, 1),
-        lambda value: value.clip(np, 1),
+        lambda value, get=getattr: np.clip(get(np, "sin")(value), 0, 1),
         np.tanh,
     ]
 )

@@ -86,6 +86,11 @@ def test_a_patched_instance_runs_as_it_is(name):
     assert getattr(env, name).__self__ is other
 
 
+def test_a_layer_whose_rule_fails_runs_as_it_is(monkeypatch):
+    monkeypatch.setattr("shmvec.envs.accelerate.normalize.find", None)
+    assert "NormalizeReward" not in Twins(normalised, ["PendulumEnv"]).accelerated
+
+
 def test_a_flatten_that_the_user_registered_is_used():
     stock = spaces.flatten.dispatch(spaces.Box)
     spaces.flatten.register(spaces.Box, lambda space, value: -value)

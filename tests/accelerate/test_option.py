@@ -66,6 +66,14 @@ def test_it_is_on_by_default_and_gives_the_results_of_a_serial_run():
     assert_same(*runs)
 
 
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_an_env_in_the_callers_process_is_accelerated_until_it_closes(accelerate):
+    env = probed()
+    with shmvec.Pool([lambda: env], num_workers=0, accelerate=accelerate) as pool:
+        assert env.is_accelerated() == bool(pool.stats()["accelerated"]) == accelerate
+    assert not env.is_accelerated()
+
+
 def test_a_value_that_is_no_bool_is_refused():
     with pytest.raises(TypeError, match="accelerate must be True or False, not 'no'"):
         shmvec.Pool([pendulum], accelerate="no")

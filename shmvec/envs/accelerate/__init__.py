@@ -12,8 +12,9 @@ To add a family of layers, write a file in this folder and give it a line in `FA
         return {"step": _step}
 
 1. `Known` names the class, and every function that the fast methods replace or skip.
-2. The rule returns the methods to set on the instance: none if another layer's skip it, and None to leave it
-   alone. `beneath` and `above` are the other layers, nearest first. `Known.matches` tells which are stock.
+2. The rule returns the methods to set on the instance, or None to leave it alone. An empty dict lists a layer
+   that the methods of another one skip. `beneath` and `above` are the other layers, nearest first, and
+   `Known.matches` tells which of them are stock.
 3. A fast method reads the layer's state on every call, and adds no attribute. For any input that it does not
    expect, it calls the class's method before it has changed anything, so errors are the same too.
 4. Test it with `tests/accelerate/harness.py`. The first failure gives the digest to put in `Known`.
@@ -21,13 +22,15 @@ To add a family of layers, write a file in this folder and give it a line in `FA
 
 import functools
 import importlib
-import importlib.util
+import logging
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from shmvec.envs.accelerate import known, methods
 from shmvec.envs.access import layers
+
+log = logging.getLogger("shmvec")
 
 #: A family's file is imported when a layer's "module:class" matches its pattern.
 FAMILIES = {
@@ -48,7 +51,7 @@ def accelerate(envs: Iterable[Any]) -> list[tuple[str, ...]]:
     """Give the known layers of these envs their fast methods, in place of any that they had.
 
     Returns:
-        For each env, the class names of the layers that got some, from the outside in.
+        For each env, the class names of the layers that are accelerated, from the outside in.
     """
     known.forget_verdicts()
     return [_accelerate_stack(env) for env in envs]
@@ -65,19 +68,26 @@ def _accelerate_stack(env: Any) -> tuple[str, ...]:
     restore(env)
     stack, names = list(layers(env)), list[str]()
     for depth, layer in reversed(list(enumerate(stack))):
-        for stock, rule in _rules(known.path_of(type(layer))):
-            fast = rule(layer, stack[depth + 1 :], stack[:depth][::-1]) if stock.matches(layer) else None
-            if fast is not None:
-                methods.install(layer, fast)
-                names.insert(0, type(layer).__name__)
-                break
+        if (fast := _methods_for(layer, stack[depth + 1 :], stack[:depth][::-1])) is not None:
+            methods.install(layer, fast)
+            names.insert(0, type(layer).__name__)
     return tuple(names)
+
+
+def _methods_for(layer: Any, beneath: list[Any], above: list[Any]) -> methods.Methods | None:
+    try:
+        for stock, rule in _rules(known.path_of(type(layer))):
+            if stock.matches(layer):
+                return rule(layer, beneath, above)
+    except Exception:  # A layer that lacks an attribute, or a numpy that lacks a routine. It still runs.
+        log.debug("a %s is not accelerated", type(layer).__name__, exc_info=True)
+    return None
 
 
 @functools.cache
 def _rules(path: str) -> list[tuple[known.Known, known.Rule]]:
-    if path.startswith(("gymnasium.", "ale_py.", "stable_baselines3.")):
-        for family, pattern in FAMILIES.items():
-            if re.match(pattern, path) and importlib.util.find_spec(f"{__name__}.{family}"):
-                importlib.import_module(f"{__name__}.{family}")
+    package = path.partition(".")[0]
+    for family, pattern in FAMILIES.items():
+        if package in pattern and re.match(pattern, path):  # The first test saves compiling the pattern.
+            importlib.import_module(f"{__name__}.{family}")
     return known.RULES.get(path, [])

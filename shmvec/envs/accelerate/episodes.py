@@ -26,9 +26,9 @@ def _time_limit(layer: Any, beneath: list[Any], above: list[Any]) -> Methods | N
     if not _starts_as_made([layer, *beneath]):
         return None
     order, checker = beneath[:2]
-    of_order, of_checker = vars(order), vars(checker)
 
     def step(self: Any, action: Any) -> Any:
+        of_order, of_checker = order.__dict__, checker.__dict__
         if not (
             self.env is order
             and of_order["env"] is checker

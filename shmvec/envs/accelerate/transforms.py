@@ -3,7 +3,8 @@
 The function's own code still runs, with its own captured variables. Only its `np` is another.
 """
 
-from types import CodeType, FunctionType, SimpleNamespace
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def _transform(layer: Any, beneath: list[Any], above: list[Any]) -> Methods | No
     if type(given) is not FunctionType or not _only_clips(given):
         return None
     code, scope, alias = given.__code__, given.__globals__, given.__code__.co_names[0]
-    own_scope = {"__name__": scope.get("__name__"), alias: SimpleNamespace(clip=_clip)}
+    own_scope = {"__name__": scope.get("__name__"), alias: _NUMPY}
     fast = FunctionType(code, own_scope, given.__name__, given.__defaults__, given.__closure__)
     fast.__kwdefaults__ = given.__kwdefaults__
 
@@ -74,3 +75,7 @@ def _clip(a: Any, a_min: Any = _ABSENT, a_max: Any = _ABSENT, *rest: Any, **othe
         return np.clip(a, a_min, a_max, *rest, **others)
     bounds = {name: bound for name, bound in (("a_min", a_min), ("a_max", a_max)) if bound is not _ABSENT}
     return np.clip(a, **bounds, **others)
+
+
+_NUMPY = ModuleType("numpy")
+vars(_NUMPY).update(clip=_clip, __getattr__=partial(getattr, np))
