@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.buffers.infos import merge_infos
+from shmvec.buffers.merges import Merge, plan_merge, run_merge
 from shmvec.buffers.schema import ODD, Form, Schema, dissect, field_of, row_form
 from shmvec.buffers.tree import Array
 
@@ -181,6 +182,7 @@ class RecordReader:
         self._mask = np.ones(len(ids), bool)
         self._last: tuple[bytes, Any] = b"", _EMPTY
         self._views: dict[bytes, Any] = {bytes(8): _EMPTY, b"": _EMPTY}
+        self._merges: dict[tuple[int, ...], Merge | None] = {}  # By the schemas, in the order of their rows.
         self._items: dict[int, Array] = {}  # By size: the first bytes of each row, as one item.
 
     def values(self, rows: Rows) -> list[Any]:
@@ -225,24 +227,33 @@ class RecordReader:
             return {}
         if type(view) is list:
             return _copy_columns(view, rows, self._mask if rows is ALL else self._mask[: len(ids)])
-        return merge_infos(dict(enumerate(self.values(rows))), len(ids))
+        return self.scattered(self._env_ids[rows], self._env_ids[: len(ids)], len(ids))
 
-    def scattered(self, envs: Array, positions: Array, mask: Array) -> dict[Any, Any]:
-        """As `merged`, for a batch in which only `positions` have a dict: those of `envs`.
-
-        `mask` is bool [n], and true at `positions`.
-        """
-        view = self._common_view(self._ids[envs].tobytes())
-        if view is _EMPTY:
+    def scattered(self, envs: Array, positions: Array, count: int) -> dict[Any, Any]:
+        """As `merged`, for a batch of `count` in which only `positions` have a dict: those of `envs`."""
+        ids = self._ids[envs]
+        if not np.count_nonzero(ids):
             return {}
-        if type(view) is list:
-            return _scatter_columns(view, envs, positions, mask)
-        return merge_infos(dict(zip(positions.tolist(), self.values(envs), strict=True)), len(mask))
+        schema_ids = tuple(filter(None, dict.fromkeys(ids.tolist())))
+        if (merge := self._merge_of(schema_ids)) is None:
+            return merge_infos(dict(zip(positions.tolist(), self.values(envs), strict=True)), count)
+        chosen = [(ids == each).nonzero()[0] for each in schema_ids]
+        return run_merge(merge, [(envs[at], positions[at]) for at in chosen], count)
 
     def arrays(self, envs: Array) -> Array | None:
         """The values of these envs as [n, ...], if all are arrays of one shape and dtype."""
         view = self._common_view(self._ids[envs].tobytes())
         return self._gather(view, envs) if isinstance(view, np.ndarray) else None
+
+    def _merge_of(self, schema_ids: tuple[int, ...]) -> Merge | None:
+        if schema_ids not in self._merges:
+            if len(self._merges) >= _MOST_SCHEMAS:
+                self._merges.clear()
+            views = [self._common_view(each.to_bytes(8, sys.byteorder)) for each in schema_ids]
+            dicts = enumerate(zip([self._schemas[each].form for each in schema_ids], views, strict=True))
+            is_numeric = all(type(view) is list for view in views)
+            self._merges[schema_ids] = plan_merge(list(dicts)) if is_numeric else None
+        return self._merges[schema_ids]
 
     def _gather(self, view: Array, rows: Rows) -> Array:
         """`view[rows]`, for a view of whole values. Taking each as one item is several times as fast."""
@@ -310,17 +321,5 @@ def _copy_columns(views: list[Any], rows: Rows, mask: Array) -> dict[Any, Any]:
             merged[key] = _copy_columns(view, rows, mask)
         else:
             merged[key] = view.copy() if rows is ALL else view[rows]
-        merged[mask_key] = mask.copy()
-    return merged
-
-
-def _scatter_columns(views: list[Any], envs: Array, positions: Array, mask: Array) -> dict[Any, Any]:
-    merged: dict[Any, Any] = {}
-    for key, mask_key, view in views:
-        if type(view) is list:
-            merged[key] = _scatter_columns(view, envs, positions, mask)
-        else:
-            merged[key] = column = np.zeros((len(mask), *view.shape[1:]), view.dtype)
-            column[positions] = view[envs]
         merged[mask_key] = mask.copy()
     return merged

@@ -83,7 +83,7 @@ class Tables:
         return {
             "final_obs": final_obs,
             "_final_obs": ended,
-            "final_info": self.final_info.scattered(envs, positions, ended),
+            "final_info": self.final_info.scattered(envs, positions, len(ended)),
             "_final_info": ended.copy(),
         }
 

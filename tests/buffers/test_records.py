@@ -71,8 +71,27 @@ def test_the_dicts_of_some_envs_are_merged_as_single_dicts_are(infos):
     (writer, reader, _), pair = table(3), (infos[0], infos[-1])
     writer.write_each([2, 0], pair)
     reader.pickled.update(writer.pickled)
-    got = reader.scattered(np.array([2, 0]), np.array([1, 3]), np.array([False, True, False, True]))
+    got = reader.scattered(np.array([2, 0]), np.array([1, 3]), 4)
     assert_same(got, merge_infos({1: pair[0], 3: pair[1]}, 4))
+
+
+numbers = st.sampled_from(
+    [2, -0.0, 1.5, True, np.int64(3), np.float64(4), np.float32(5), np.array(6.0), np.ones(1), np.arange(2.0)]
+)
+small_dicts = st.dictionaries(st.sampled_from(["a", "b", "_a"]), numbers, max_size=2)
+numeric_infos = st.dictionaries(st.sampled_from(["a", "b", "c"]), numbers | small_dicts, max_size=2)
+
+
+@given(st.lists(numeric_infos, min_size=4, max_size=4))
+@example([{"a": 1.5}, {}, {"b": 2, "a": np.float64(4), "c": {"b": 1.5}}, {"c": {"a": True, "b": -0.0}}])
+@example([{"a": 1.5}, {"a": np.array(6.0)}, {"b": {}}, {"b": {"a": 2}}])
+def test_numeric_dicts_of_several_forms_are_merged_as_single_dicts_are(infos):
+    writer, reader, _ = table(4)
+    writer.write_each(range(4), infos)
+    for rows, envs in (ALL, range(4)), (np.array([3, 0, 2]), [3, 0, 2]):
+        got, want = reader.merged(rows), merge_infos(dict(enumerate(infos[env] for env in envs)), len(envs))
+        assert_same(got, want)
+        assert repr(got) == repr(want)  # With the order of the keys.
 
 
 @given(
