@@ -1,6 +1,6 @@
 """One whole episode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shmvec.buffers.tree import Array
@@ -21,6 +21,7 @@ class Episode:
         truncated: Whether the episode was cut short, by the env or by `max_steps`.
         epsilon: The rate of random actions that this episode drew.
         seed: What the env was reset with, if that is known.
+        info: A copy of the last step's info. A value that cannot be pickled is left out, with a warning.
     """
 
     obs: Any
@@ -30,6 +31,10 @@ class Episode:
     truncated: bool
     epsilon: float = 0.0
     seed: int | None = None
+    info: dict[Any, Any] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"info": {}} | state)  # Release 0.1.0 pickled none.
 
     def __len__(self) -> int:
         return len(self.rewards)

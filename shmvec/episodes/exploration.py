@@ -53,19 +53,26 @@ def check_noise(noise: OUNoise, space: Any) -> None:
             )
 
 
-def check_epsilon(epsilon: Any, actions: Tree) -> float:
+def check_epsilon(epsilon: Any) -> float:
     if epsilon is None:
         return 0.0
     number = np.asarray(epsilon)
     if number.shape or number.dtype.kind not in "iuf" or not 0 <= number <= 1:
         raise ValueError(f"epsilon must be a number from 0 to 1, or None, not {epsilon!r}")
+    return float(epsilon)
+
+
+def is_continuous(actions: Tree) -> bool:
+    return all(leaf.dtype is not None and leaf.dtype.kind == "f" for leaf in actions.leaves)
+
+
+def check_discrete(actions: Tree) -> None:
     for leaf in actions.leaves:
-        if epsilon and (leaf.dtype is None or leaf.dtype.kind == "f"):
+        if leaf.dtype is None or leaf.dtype.kind == "f":
             raise ValueError(
                 f"epsilon picks random discrete actions, but this env's {leaf.name} is not discrete; "
                 "for continuous actions, make the sampler with noise=OUNoise()"
             )
-    return float(epsilon)
 
 
 def random_actions(space: spaces.Space[Any], epsilon: float, seed: int) -> tuple[Explorer, float]:

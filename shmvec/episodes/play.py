@@ -3,7 +3,7 @@
 import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,9 +12,12 @@ from shmvec.buffers.actions import as_array, is_tensor
 from shmvec.buffers.tree import Leaf, Tree
 from shmvec.envs.block import as_reward
 from shmvec.episodes.exploration import Explorer
+from shmvec.episodes.infos import own_info
 from shmvec.errors import MismatchError
+from shmvec.policy.context import call_with_context
 from shmvec.policy.randomness import Streams
 from shmvec.policy.torch_seeding import run_seeding_torch
+from shmvec.rollouts.data import PolicyContext
 from shmvec.workers.session import Session
 
 T = TypeVar("T")
@@ -49,18 +52,18 @@ def with_env(session: Session, row: int, name: str, function: Callable[[Any], T]
     return session.apply([row], run, [()])[0]  # type: ignore[no-any-return]
 
 
-def seeded_reset(env: Any, streams: Streams) -> Any:
-    """Seed all that an env may draw from, reset it, and return its observation."""
+def seeded_reset(env: Any, streams: Streams) -> tuple[Any, Any]:
+    """Seed all that an env may draw from, reset it, and return its observation and info."""
     streams.seed_surroundings(env, "reset")
     result = env.reset(seed=streams.env_seed)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise MismatchError(f"reset must return (observation, info), but returned a {type(result).__name__}")
-    return result[0]
+    return result
 
 
 def play(
     env: Any,
-    policy: Callable[[Any], Any],
+    policy: Callable[..., Any],
     obs: Any,
     trees: Trees,
     beat: Callable[[], None],
@@ -68,8 +71,12 @@ def play(
     max_steps: int | None,
     explore: Explorer | None = None,
     record: bool = True,
+    context: PolicyContext | None = None,
 ) -> Played:
-    """Play from `obs`, which the env's reset has just returned, to the end."""
+    """Play from `obs`, which the env's reset has just returned, to the end.
+
+    Given the `context` of that observation, the policy gets one with each.
+    """
     keep_obs, as_action = _keeper(trees.obs, _copy), _keeper(trees.actions, _as_action)
     keep_action = _keeper(trees.actions, _copy)
     step, observations, actions, rewards = env.step, [], [], list[float]()
@@ -79,7 +86,7 @@ def play(
     while not (terminated or truncated or len(rewards) == max_steps):
         if record:  # Copies, since the policy and the env may write into what they get, or gave.
             observations.append(obs.copy() if type(obs) is np.ndarray and flat else keep_obs(obs))
-        action = policy(obs)
+        action = policy(obs) if context is None else call_with_context(policy, obs, context)
         if not (takes_int and type(action) is int):
             action = as_action(action)
         if explore is not None:
@@ -88,6 +95,8 @@ def play(
             actions.append(action if type(action) is int else keep_action(action))
         obs, reward, terminated, truncated, info = step(action)
         rewards.append(reward if type(reward) is float else as_reward(reward))
+        if context is not None and not (terminated or truncated):
+            context = context_of(info, is_first=False)
         beat()
     observations.append(keep_obs(obs))
     return Played(observations, actions, rewards, bool(terminated), bool(truncated or not terminated), info)
@@ -103,10 +112,9 @@ def own_obs(tree: Tree, obs: Any) -> Any:
     return tree.nest([copy.deepcopy(part) for part in checked])
 
 
-def own_info(info: Any) -> dict[Any, Any]:
-    if info is not None and not isinstance(info, Mapping):
-        raise MismatchError(f"the info must be a dict, but is a {type(info).__name__}")
-    return copy.deepcopy(dict(info)) if info else {}
+def context_of(info: Any, *, is_first: bool) -> PolicyContext:
+    """Without a batch axis, as the observation is. Each copy of the policy sees one env, which is env 0."""
+    return PolicyContext(np.int64(0), np.bool_(is_first), own_info(info))  # type: ignore[arg-type]
 
 
 def stack_obs(tree: Tree, values: Sequence[Any]) -> Any:

@@ -9,10 +9,20 @@ import numpy as np
 from shmvec.buffers.tree import Tree
 from shmvec.envs.rewards import clipped, reward_bound
 from shmvec.episodes.episode import Episode
-from shmvec.episodes.exploration import OUNoise, check_epsilon, check_noise, noisy_actions, random_actions
-from shmvec.episodes.play import Trees, play, seeded_reset, stack_actions, stack_obs, with_env
+from shmvec.episodes.exploration import (
+    OUNoise,
+    check_discrete,
+    check_epsilon,
+    check_noise,
+    is_continuous,
+    noisy_actions,
+    random_actions,
+)
+from shmvec.episodes.infos import sendable_info
+from shmvec.episodes.play import Trees, context_of, play, seeded_reset, stack_actions, stack_obs, with_env
 from shmvec.episodes.tasks import heartbeat, map_tasks
 from shmvec.episodes.trials import MOST_TRIALS, TrialRunner, counts_on_return
+from shmvec.policy.context import check_takes_context
 from shmvec.policy.randomness import Streams
 from shmvec.policy.sync import Update, fresh_copy
 from shmvec.policy.torch_policies import as_policy
@@ -36,6 +46,8 @@ class EpisodeSampler(TrialRunner):
         max_steps: Truncates an episode after this many steps; None for no limit.
         clip_rewards: True clips each reward to [-1, 1], and a number c to [-c, c].
         noise: An `OUNoise` to add to the actions, whose space must be a Box of floats.
+        context: Whether the call is `policy(obs, ctx)`, with a `PolicyContext` that has no batch axis:
+            `infos` is a copy of the dict that came with the observation, `is_first` a bool, and `env_ids` 0.
         **options: `num_workers`, `step_timeout` and the other keywords of
             `shmvec.workers.options.PoolOptions`.
 
@@ -46,19 +58,20 @@ class EpisodeSampler(TrialRunner):
     def __init__(
         self,
         env_fn: Callable[[], Any],
-        policy: Callable[[Any], Any],
+        policy: Callable[..., Any],
         *,
         seed: int | None = 0,
         max_steps: int | None = None,
         clip_rewards: bool | float = False,
         noise: OUNoise | None = None,
+        context: bool = False,
         **options: Unpack[PoolOptions],
     ) -> None:
         if policy is None:
             raise TypeError("policy must be a function from one observation to an action, not None")
         if not isinstance(noise, OUNoise | None):
             raise TypeError(f"noise must be None or a shmvec.OUNoise(mu, theta, sigma), not {noise!r}")
-        self._reward_bound = reward_bound(clip_rewards)
+        self._reward_bound, self._context = reward_bound(clip_rewards), bool(context)
         super().__init__(env_fn, policy, seed, max_steps, None, options)
         self.policy, self._noise = policy, noise
         if noise is not None:
@@ -79,9 +92,14 @@ class EpisodeSampler(TrialRunner):
                 / 3` to `3 * epsilon`, at which a random action replaces the policy's. None is 0.
         """
         n = check_integer("n", n, 0, MOST_TRIALS)
-        rate = check_epsilon(epsilon, self._trees.actions)
+        if rate := check_epsilon(epsilon):
+            check_discrete(self._trees.actions)
+        if self._context:
+            check_takes_context(self.policy)
         snapshot = self._sender.snapshot(self.policy)
-        plan = _Plan(snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate)
+        plan = _Plan(
+            snapshot, self._trees, self._max_steps, self._reward_bound, self._noise, rate, self._context
+        )
         with self._own_streams:
             episodes = map_tasks(
                 self._stepper.group, _play, n, self.seed, self._done, plan, descriptors=[snapshot.stored]
@@ -97,13 +115,14 @@ class EpisodeSampler(TrialRunner):
 
         Args:
             n: How many episodes.
-            exploration_epsilon: The `epsilon` of `sample`.
+            exploration_epsilon: The `epsilon` of `sample`, but ignored if all actions are continuous.
 
         Returns:
             `states, actions, rewards`. Each has a list of T entries for each episode. `states` holds the
                 observation before each action, so the last observation is left out.
         """
-        episodes = self.sample(n, exploration_epsilon)
+        epsilon = check_epsilon(exploration_epsilon)
+        episodes = self.sample(n, None if is_continuous(self._trees.actions) else epsilon)
         return (
             [_steps(self._trees.obs, episode.obs, len(episode)) for episode in episodes],
             [_steps(self._trees.actions, episode.actions, len(episode)) for episode in episodes],
@@ -122,6 +141,7 @@ class _Plan(NamedTuple):
     reward_bound: float | None
     noise: OUNoise | None
     epsilon: float
+    context: bool
 
 
 def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> Episode:
@@ -134,8 +154,13 @@ def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> E
         elif plan.noise is not None:
             explore = noisy_actions(env.action_space, plan.noise, streams.seed_of("exploration"))
         with fresh_copy(session, plan.snapshot, streams) as policy:
-            obs, beat = seeded_reset(env, streams), heartbeat(session)
-            played = play(env, as_policy(policy), obs, trees, beat, max_steps=plan.max_steps, explore=explore)
+            (obs, info), beat = seeded_reset(env, streams), heartbeat(session)
+            act, first = (
+                (policy, context_of(info, is_first=True)) if plan.context else (as_policy(policy), None)
+            )
+            played = play(
+                env, act, obs, trees, beat, max_steps=plan.max_steps, explore=explore, context=first
+            )
         return Episode(
             stack_obs(trees.obs, played.obs),
             stack_actions(trees.actions, played.actions),
@@ -144,6 +169,7 @@ def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> E
             played.truncated,
             rate,
             streams.env_seed,
+            sendable_info(played.info),
         )
 
     return with_env(session, 0, f"episode {streams.number}", episode)

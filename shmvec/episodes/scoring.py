@@ -6,7 +6,8 @@ import numpy as np
 
 from shmvec.buffers.tree import Array, Tree
 from shmvec.envs.block import as_reward
-from shmvec.episodes.play import Trees, own_info, own_obs, play, seeded_reset, with_env
+from shmvec.episodes.infos import own_info
+from shmvec.episodes.play import Trees, own_obs, play, seeded_reset, with_env
 from shmvec.episodes.tasks import heartbeat
 from shmvec.episodes.vectors import with_vector
 from shmvec.errors import ShmvecError
@@ -51,7 +52,7 @@ def evaluate(session: Session, index: int, plan: Plan) -> Score:
     session.state.pop((show_context, 0), None)  # If `dist.sample` is the caller, `resume` must reset again.
 
     def score(env: Any) -> Score:
-        return _score(session, env, seeded_reset(env, plan.streams(index)), vector, index, plan)
+        return _score(session, env, seeded_reset(env, plan.streams(index))[0], vector, index, plan)
 
     return with_env(session, 0, plan.name(index), score)
 
@@ -60,7 +61,7 @@ def show_context(session: Session, row: int, plan: Plan, index: int) -> Any:
     """Reset an env, which then waits for `resume`, and return its observation."""
 
     def show(env: Any) -> Any:
-        obs = session.state[show_context, row] = seeded_reset(env, plan.streams(index))
+        obs = session.state[show_context, row] = seeded_reset(env, plan.streams(index))[0]
         return own_obs(plan.trees.obs, obs)
 
     return with_env(session, row, plan.name(index), show)
@@ -73,7 +74,7 @@ def resume(session: Session, row: int, plan: Plan, index: int, vector: Array, co
         if (show_context, row) in session.state:
             obs = session.state.pop((show_context, row))
         else:  # The worker that reset the env has been replaced, or the env has been used since.
-            obs = seeded_reset(env, plan.streams(index))
+            obs, _ = seeded_reset(env, plan.streams(index))
             if not _same(plan.trees.obs, own_obs(plan.trees.obs, obs), context):
                 raise ShmvecError(
                     "a restart or another call lost this vector's context, and the same seed gave another; "

@@ -12,7 +12,7 @@ from shmvec.errors import UsageError
 from shmvec.ipc import linux
 from shmvec.policy.randomness import GlobalStreams, check_seed
 from shmvec.policy.sync import Sender
-from shmvec.stepping.owner import StepperOwner
+from shmvec.stepping.pool import EnvOwner
 from shmvec.stepping.stepper import Stepper
 from shmvec.workers.options import Options, check_integer
 
@@ -41,7 +41,7 @@ def counts_on_return(method: Callable[Concatenate[Runner, P], T]) -> Callable[Co
     return counting
 
 
-class TrialRunner(StepperOwner):
+class TrialRunner(EnvOwner):
     observation_space: Space[Any]  #: Of one env.
     action_space: Space[Any]  #: Of one env.
 
