@@ -39,15 +39,22 @@ def _check_key(key: Any, name: str) -> str:
     return key
 
 
+def _check_extra(name: str, extra: Any) -> None:
+    if isinstance(extra, dict):
+        for key, part in extra.items():
+            _check_extra(f"{name}[{_check_key(key, f'the extra {name!r}')!r}]", part)
+    elif isinstance(extra, tuple):
+        for index, part in enumerate(extra):
+            _check_extra(f"{name}[{index}]", part)
+    elif extra.dtype.kind not in "biufc":
+        raise TypeError(f"the extra {name!r} holds {extra.dtype} values, but only numbers can be written")
+
+
 def prepare(steps: Fragment, infos: bool) -> Fragment:
     """`steps` with their infos encoded. What cannot be stored is refused now, not when its episode ends."""
     values.encode([getattr(steps, name) for name in _IDS])
-    for name, column in steps.extras.items():
-        _check_key(name, "extras")
-        if column.dtype.kind not in "biufc":
-            raise TypeError(
-                f"the extra {name!r} holds {column.dtype} values, but only numbers can be written"
-            )
+    for name, extra in steps.extras.items():
+        _check_extra(_check_key(name, "extras"), extra)
     try:
         return dataclasses.replace(
             steps, infos=[values.encode(info) if infos else {} for info in steps.infos]
@@ -104,7 +111,8 @@ def restore(found: dict[str, Any], about: str | None) -> Fragment:
         ids = {"episode_id": found["id"], "first_t": 0}
         versions, extras, infos = np.full(count, -1), {}, [_step_info(stored, t, count) for t in range(count)]
     else:
-        ids, versions, extras = values.loads(about), stored["versions"], stored["extras"]
+        ids, versions = values.loads(about), stored["versions"]
+        extras = {name: _with_tuples(extra) for name, extra in stored["extras"].items()}
         infos = [values.loads(text) for text in stored.get("json", ["{}"] * count)]
     return Fragment(
         obs=take_rows(obs, slice(count)),
@@ -121,6 +129,16 @@ def restore(found: dict[str, Any], about: str | None) -> Fragment:
         versions=versions,
         **ids,
     )
+
+
+def _with_tuples(stored: Any) -> Any:
+    """Turns the groups that `_put` made of tuples back into tuples."""
+    if not isinstance(stored, dict):
+        return stored
+    indices = [f"_index_{index}" for index in range(len(stored))]
+    if stored and stored.keys() == set(indices):
+        return tuple(_with_tuples(stored[index]) for index in indices)
+    return {key: _with_tuples(part) for key, part in stored.items()}
 
 
 def _as_column(column: Any) -> Any:

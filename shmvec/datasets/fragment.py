@@ -27,7 +27,7 @@ class Fragment:
         terminated, truncated: bool [T].
         last_rows: int64 [K], ascending: the rows that end an episode or a joined fragment, and always T - 1.
         last_obs: [K, ...]: the observations that those rows led to, for bootstrapping.
-        extras: By name, [T, ...]: what else the policy returned.
+        extras: By name, [T, ...]: what else the policy returned, in any nesting of dicts and tuples.
         infos: A list with the info of each step.
         episode_ids: int64 [T].
         t: int64 [T]: how many steps the agent had taken in its episode.
@@ -44,7 +44,7 @@ class Fragment:
     truncated: Array
     last_rows: Array
     last_obs: Any
-    extras: dict[str, Array]
+    extras: dict[str, Any]
     infos: list[dict[Any, Any]]
     episode_ids: Array
     t: Array
@@ -105,12 +105,10 @@ class Fragment:
         parts = list(fragments)
         if not parts:
             raise ValueError("there are no fragments to concatenate")
-        first = parts[0]
+        first, usual = parts[0], leaf_names(parts[0].extras)
         for part in parts:
-            if part.extras.keys() != first.extras.keys():
-                raise ValueError(
-                    f"the fragments' extras differ: {list(first.extras)} and {list(part.extras)}"
-                )
+            if set(names := leaf_names(part.extras)) != set(usual):
+                raise ValueError(f"the fragments' extras differ: {usual} and {names}")
         starts = np.cumsum([0, *map(len, parts)])
         fields = {name: join([getattr(part, name) for part in parts]) for name in (*_COLUMNS, "last_obs")}
         for name, mixed in _MIXED.items():
@@ -122,3 +120,15 @@ class Fragment:
             infos=[info for part in parts for info in part.infos],
             last_rows=join([part.last_rows + start for part, start in zip(parts, starts, strict=False)]),
         )
+
+
+def leaf_names(extras: dict[Any, Any]) -> list[Any]:
+    """A name for each array in nested extras, such as "value" and "state[0]"."""
+    names = []
+    for name, value in extras.items():
+        if isinstance(value, dict | tuple):
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+            names += leaf_names({f"{name}[{key!r}]": part for key, part in parts})
+        else:
+            names.append(name)
+    return names

@@ -73,8 +73,8 @@ class DatasetWriter:
         A call that raises has changed nothing. After `close` it is a `UsageError`.
 
         Args:
-            fragments: One `Fragment` or several. Write those of different agents before `Fragment.concat`
-                joins them.
+            fragments: One `Fragment` or several. Write those of different agents or policies before
+                `Fragment.concat` joins them.
 
         Returns:
             `episodes_written`.
@@ -203,7 +203,7 @@ def _split(fragment: Fragment) -> list[Fragment]:
 def _source(piece: Fragment) -> Hashable:
     """What the pieces of one episode have in common. `Fragment.concat` may have erased the indices."""
     place = piece.worker_index, piece.vector_index
-    return place, piece.agent_id, piece.episode_ids.item(0) if -1 in place else None
+    return place, piece.agent_id, piece.policy_id, piece.episode_ids.item(0) if -1 in place else None
 
 
 def _ends(piece: Fragment) -> bool:

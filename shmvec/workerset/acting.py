@@ -1,7 +1,7 @@
 """Asks a policy for a batch of actions, and prepares them for the envs."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,24 @@ from shmvec.buffers.columns import object_array, take_rows
 from shmvec.buffers.tree import Array, Leaf, Tree
 from shmvec.errors import MismatchError
 from shmvec.policy.answers import split_answer
+from shmvec.policy.context import call_with_context
 from shmvec.policy.tensors import copy_to_numpy, forward, is_torch_module
 from shmvec.policy.torch_policies import TorchPolicy
+from shmvec.rollouts.data import PolicyContext
 
 
-def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> tuple[Any, dict[str, Array]]:
+def act(
+    policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int, context: PolicyContext | None
+) -> tuple[Any, dict[str, Any]]:
     """The actions [count, ...] and the extras for `obs`, as copies that the policy cannot change later."""
-    if is_torch_module(policy):
+    if context is not None:
+        answer = call_with_context(policy, obs, context, keep_integers=True)
+        if callable(answer):
+            raise TypeError(
+                f"policy {policy_id!r} returned a {type(answer).__name__}, not actions. With context=True a "
+                "function is called as policy(obs, ctx); to build a policy from its spaces, pass a class"
+            )
+    elif is_torch_module(policy):
         answer = forward(policy, obs, keep_integers=True)
     elif isinstance(policy, TorchPolicy):  # It takes one observation at a time.
         answer = [policy(take_rows(obs, row)) for row in range(count)]
@@ -25,13 +36,26 @@ def act(policy: Any, policy_id: Hashable, tree: Tree, obs: Any, count: int) -> t
         answer = policy(obs)
     actions, extras = split_answer(answer, tree)
     try:
-        extras = {name: copy_to_numpy(value) for name, value in extras.items()}
-        for name, column in extras.items():
-            if column.shape[:1] != (count,):
-                raise MismatchError(f"the extra {name!r} has shape {column.shape}, not a row for each")
+        extras = {name: _extra(name, value, count, context is not None) for name, value in extras.items()}
         return tree.nest([_column(leaf, leaf.pick(actions), count) for leaf in tree.leaves]), extras
     except MismatchError as error:
         raise MismatchError(f"policy {policy_id!r}, given a batch of {count} observations: {error}") from None
+
+
+def _extra(name: Any, value: Any, count: int, tuples_nest: bool) -> Any:
+    """Unless `tuples_nest`, a tuple is a row for each observation. Shapes cannot tell when `count` is 2."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, Mapping):
+            return {key: _extra(f"{name}[{key!r}]", part, count, tuples_nest) for key, part in value.items()}
+        if isinstance(value, tuple) and tuples_nest:
+            return tuple(_extra(f"{name}[{index}]", part, count, True) for index, part in enumerate(value))
+    column = copy_to_numpy(value)
+    if column.shape[:1] != (count,):
+        advice = (
+            "; a tuple of batches, such as (h, c), needs context=True" if isinstance(value, tuple) else ""
+        )
+        raise MismatchError(f"the extra {name!r} has shape {column.shape}, not a row for each{advice}")
+    return column
 
 
 def _column(leaf: Leaf, value: Any, count: int) -> Array:

@@ -1,4 +1,4 @@
-"""One agent across the envs of a worker: its current observations, and the steps that it has taken."""
+"""One agent under one policy, across the envs of a worker: its current observations, and its steps."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from shmvec.buffers.columns import blank, join, put_rows, take_rows
 from shmvec.buffers.tree import Array, Tree
-from shmvec.datasets.fragment import Fragment
+from shmvec.datasets.fragment import Fragment, leaf_names
 from shmvec.errors import MismatchError
 
 
@@ -17,10 +17,13 @@ class AgentBuffer:
     def __init__(self, agent_id: Hashable, policy_id: Hashable, obs_tree: Tree, count: int) -> None:
         self.agent_id, self.policy_id = agent_id, policy_id
         self.obs = blank(obs_tree, count)  #: [count, ...], filtered; stale where it is not alive.
+        self.obs_infos: dict[int, dict[Any, Any]] = {}  #: By env: what came with `obs`, for the context.
+        self.plays = np.zeros(count, bool)  #: Whether this policy is the agent's in each env's episode.
         self.alive = np.zeros(count, bool)
         self.t = np.zeros(count, np.int64)
         self.returns = np.zeros(count)  #: Of the episodes in progress, before clipping.
         self._batches: list[dict[str, Any]] = []
+        self._extra_names: list[Any] = []  # Those of the first batch.
         self._infos: list[dict[Any, Any]] = []
         self._versions: list[int] = []
         self._finals: list[list[Any]] = [[] for _ in range(count)]
@@ -32,10 +35,13 @@ class AgentBuffer:
 
     def record(self, rows: Array, infos: list[dict[Any, Any]], version: int, **columns: Any) -> None:
         """Note a step in these envs. `columns` are fields of Fragment."""
-        if self._batches and columns["extras"].keys() != (usual := self._batches[0]["extras"].keys()):
+        names, usual = leaf_names(columns["extras"]), self._extra_names
+        if not self._batches:
+            self._extra_names = names
+        elif names != usual and set(names) != set(usual):
             raise MismatchError(
-                f"policy {self.policy_id!r} returned the extras {list(columns['extras'])} after "
-                f"{list(usual)}; return the same at each step"
+                f"policy {self.policy_id!r} returned the extras {names} after {usual}; return the same at "
+                "each step"
             )
         self._batches.append(columns | {"rows": rows, "t": self.t[rows]})
         self._infos += infos

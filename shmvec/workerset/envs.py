@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from shmvec.buffers.columns import array_leaves, map_leaves, put_rows
+from shmvec.buffers.columns import array_leaves, map_leaves, put_rows, take_rows
 from shmvec.buffers.records import Rows
 from shmvec.buffers.tree import Array, Tree
 from shmvec.envs.adapters import adapt, lookup
@@ -26,6 +26,11 @@ class View(NamedTuple):
 
     obs: Any  #: [n, ...]
     alive: Array  #: bool [n]: whether it is to act.
+    infos: list[dict[Any, Any]] | None  #: Those that came with `obs`, if the policies take a context.
+
+    def take(self, positions: Array) -> "View":
+        infos = None if self.infos is None else [self.infos[position] for position in positions.tolist()]
+        return View(take_rows(self.obs, positions), self.alive[positions], infos)
 
 
 class Outcome(NamedTuple):
@@ -47,7 +52,7 @@ class Step(NamedTuple):
 
 class WorkerEnvs:
     def __init__(self, settings: Settings, place: Place, rebuilds: int) -> None:
-        self.count = settings.envs_per_worker
+        self.count, self._context = settings.envs_per_worker, settings.context
         # Only what builds an env, as it may have to cross to another process.
         recipe = _Recipe(
             settings.env_creator,
@@ -72,7 +77,8 @@ class WorkerEnvs:
         )
 
     def reset(self, seeds: list[int]) -> dict[Hashable, View]:
-        return self._views(_arrays(self.stepper.obs_tree, self.stepper.reset(seeds)[0]), self.count)
+        obs, *_, (infos, _) = self.stepper.reset(seeds)
+        return self._views(_arrays(self.stepper.obs_tree, obs), infos)
 
     def step(self, rows: Array, actions: dict[Hashable, Any]) -> Step:
         """Step the envs `rows`. Each agent has an action for each, which counts only where it is alive."""
@@ -81,6 +87,7 @@ class WorkerEnvs:
         result = stepper.step(actions[None] if self._agents is None else actions, selection)
         obs, rewards, terminated, truncated, (infos, finals) = result
         reached = obs = _arrays(tree, obs)
+        views = self._views(obs, infos)
         if finals is not None:
             reached = map_leaves(np.copy, obs)
             put_rows(reached, finals.positions, _arrays(tree, _stack_finals(tree, rows, finals)))
@@ -92,15 +99,20 @@ class WorkerEnvs:
             }
         else:
             outcomes = {a: _outcome(a, k, reached, truncated, infos) for k, a in enumerate(self._agents)}
-        return Step(outcomes, self._views(obs, len(rows)), [] if finals is None else finals.positions, infos)
+        return Step(outcomes, views, [] if finals is None else finals.positions, infos)
 
     def apply(self, function: Callable[..., Any], with_context: bool) -> list[Any]:
         return self.stepper.apply(_apply, [(function, with_context)] * self.count)
 
-    def _views(self, obs: Any, count: int) -> dict[Hashable, View]:
+    def _views(self, obs: Any, infos: list[dict[Any, Any]]) -> dict[Hashable, View]:
+        # A copy, since fragments and callbacks get the same infos and may change them.
+        kept = [copy.deepcopy(info) if info else {} for info in infos] if self._context else None
         if self._agents is None:
-            return {None: View(obs, np.ones(count, bool))}
-        return {a: View(obs["agents"][a], obs["flags"][:, ALIVE, k]) for k, a in enumerate(self._agents)}
+            return {None: View(obs, np.ones(len(infos), bool), kept)}
+        return {
+            a: View(obs["agents"][a], obs["flags"][:, ALIVE, k], kept and [info.get(a, {}) for info in kept])
+            for k, a in enumerate(self._agents)
+        }
 
 
 def _outcome(agent: Hashable, k: int, joint: Any, out_of_steps: Array, infos: list[Any]) -> Outcome:

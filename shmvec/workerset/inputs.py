@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmvec.datasets.fragment import Fragment
+from shmvec.datasets.fragment import Fragment, leaf_names
 from shmvec.errors import DatasetError, UsageError
 from shmvec.policy.randomness import derive_seed
 from shmvec.workerset.settings import Settings, Spaces, alike
@@ -135,7 +135,8 @@ class _Replay:
 
     def _cut(self, episode: Fragment) -> None:
         length = self._settings.fragment_length
-        held = self._held.setdefault((episode.policy_id, episode.agent_id, frozenset(episode.extras)), [])
+        kind = episode.policy_id, episode.agent_id, frozenset(leaf_names(episode.extras))
+        held = self._held.setdefault(kind, [])
         held.append(episode)
         if (total := sum(map(len, held))) < length:
             return

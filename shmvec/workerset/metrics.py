@@ -21,6 +21,7 @@ class EpisodeRecord:
         agent_rewards: The sum of each agent's rewards, never clipped. A single-agent env has the agent None.
         info: That of the latest step.
         user_data: A dict for callbacks to fill. It comes back with the record, so it must be picklable.
+        policy_mapping: With an `episode_mapping_fn`, the id of each agent's policy; else empty.
     """
 
     id: int
@@ -30,6 +31,10 @@ class EpisodeRecord:
     agent_rewards: dict[Hashable, float] = dataclasses.field(default_factory=dict)
     info: dict[Any, Any] = dataclasses.field(default_factory=dict)
     user_data: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    policy_mapping: dict[Hashable, Hashable] = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"policy_mapping": {}} | state)  # Release 0.1.0 pickled none.
 
     @property
     def total_reward(self) -> float:

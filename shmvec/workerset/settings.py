@@ -10,6 +10,7 @@ from typing import Any
 from gymnasium import Space
 
 from shmvec.buffers.tree import Tree, shape_of
+from shmvec.policy.context import check_takes_context
 from shmvec.workers.options import Options, check_integer
 
 CALLBACKS = "on_episode_start", "on_episode_step", "on_episode_end", "postprocess_fragment", "on_sample_end"
@@ -68,7 +69,9 @@ class Settings:
     video_folder: str | None
     video_every: int
     policy_mapping_fn: Callable[[Any], Hashable] | None
+    episode_mapping_fn: Callable[[Any, Any], Mapping[Any, Hashable]] | None
     policies_to_train: list[Hashable]
+    context: bool
 
     def __post_init__(self) -> None:
         if not (self.env_creator is None or callable(self.env_creator)):
@@ -79,6 +82,7 @@ class Settings:
         _check_takes("env_creator", self.env_creator, "context")
         _check_takes("validate_env", self.validate_env, "env")
         _check_takes("policy_mapping_fn", self.policy_mapping_fn, "agent_id")
+        _check_takes("episode_mapping_fn", self.episode_mapping_fn, "worker", "episode")
         check_integer("env_processes", self.env_processes, 0)
         for name in "envs_per_worker", "fragment_length", "video_every":
             check_integer(name, getattr(self, name), 1)
@@ -94,7 +98,9 @@ class Settings:
                     f"policy {policy_id!r} is a {type(policy).__name__}, which cannot be called with a "
                     "batch of observations"
                 )
-            if is_builder(policy):
+            if self.context:
+                check_takes_context(policy)
+            if self.is_builder(policy):
                 _check_takes(
                     f"the builder of policy {policy_id!r}", policy, "observation_space", "action_space"
                 )
@@ -121,15 +127,31 @@ class Settings:
             raise ValueError(f"{name} names the policy {unknown[0]!r}, but the ids are {list(self.policies)}")
         return list(dict.fromkeys(ids))
 
+    def is_builder(self, policy: Any) -> bool:
+        """Whether this is a class, or else a function that needs two arguments where no policy does."""
+        if isinstance(policy, type):
+            return True
+        if self.context:
+            return isinstance(policy, functools.partial) and self.is_builder(policy.func)
+        if not (
+            inspect.isfunction(policy) or inspect.ismethod(policy) or isinstance(policy, functools.partial)
+        ):
+            return False
+        parameters = inspect.signature(policy).parameters.values()
+        return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2
+
+    def has_policy_for(self, agent: Hashable) -> bool:
+        return self.policy_mapping_fn is not None or len(self.policies) == 1 or agent in self.policies
+
     def policy_of(self, agent: Hashable) -> Hashable:
+        """The agent's policy wherever `episode_mapping_fn` chooses no other."""
         if self.policy_mapping_fn is not None:
             return self.check_ids([self.policy_mapping_fn(agent)], f"policy_mapping_fn({agent!r})")[0]
         if len(ids := list(self.policies)) == 1:
             return ids[0]
         if agent not in self.policies:
-            raise ValueError(
-                f"which of {list(self.policies)} is to play agent {agent!r}? Pass policy_mapping_fn"
-            )
+            also = ", or have episode_mapping_fn name every agent" if self.episode_mapping_fn else ""
+            raise ValueError(f"which of {ids} is to play agent {agent!r}? Pass policy_mapping_fn{also}")
         return agent
 
     def make_callbacks(self) -> dict[str, Callable[..., Any]]:
@@ -183,13 +205,3 @@ def _check_takes(name: str, function: Any, *arguments: str) -> None:
         raise TypeError(
             f"{name} must take ({', '.join(arguments)}), but {function!r} does not: {error}"
         ) from None
-
-
-def is_builder(policy: Any) -> bool:
-    """Whether this is a class, or a function that needs two arguments, which no policy does."""
-    if isinstance(policy, type):
-        return True
-    if not (inspect.isfunction(policy) or inspect.ismethod(policy) or isinstance(policy, functools.partial)):
-        return False
-    parameters = inspect.signature(policy).parameters.values()
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2

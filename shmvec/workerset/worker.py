@@ -6,20 +6,19 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, cast
 
-from shmvec.buffers.tree import Tree, shape_of
 from shmvec.datasets.fragment import Fragment
 from shmvec.errors import UsageError
 from shmvec.policy import weights as policy_weights
 from shmvec.policy.randomness import SEED_LIMIT, GlobalStreams, derive_seed
 from shmvec.policy.staleness import refresh_traces
 from shmvec.workers.supervisor import Supervisor
-from shmvec.workerset.agent_buffer import AgentBuffer
 from shmvec.workerset.envs import WorkerEnvs
 from shmvec.workerset.filters import compile_filter, filtered_space
 from shmvec.workerset.interrupts import hold_interrupts
+from shmvec.workerset.lineup import Lineup
 from shmvec.workerset.metrics import Metrics
 from shmvec.workerset.run import Run
-from shmvec.workerset.settings import Place, Settings, Spaces, alike, is_builder
+from shmvec.workerset.settings import Place, Settings, Spaces, alike
 
 
 class Worker:
@@ -76,7 +75,7 @@ class Worker:
             raise
 
     def sample(self) -> list[Fragment]:
-        """Step this worker's envs, and return a fragment for each env and agent, in that order.
+        """Step this worker's envs, and return a fragment for each env, agent and policy, in that order.
 
         The set's `input` and `output` do not apply. After an exception, the next call begins new episodes.
         After Ctrl-C, it completes the same sample.
@@ -234,19 +233,21 @@ class Worker:
     def _policy_spaces(self, envs: WorkerEnvs) -> Spaces:
         found: Spaces = {}
         for agent, pair in envs.spaces.items():
+            if self._settings.episode_mapping_fn and not self._settings.has_policy_for(agent):
+                continue
             policy_id = self._settings.policy_of(agent)
             if not alike(usual := found.setdefault(policy_id, pair), pair):
                 raise ValueError(
                     f"policy {policy_id!r} is to play agent {agent!r}, whose spaces are {pair}, and "
                     f"another whose spaces are {usual}; give each kind of agent its own policy"
                 )
-        first, *others = found.values()
+        first, *others = envs.spaces.values()
         if all(alike(first, other) for other in others):  # Then a policy with no agent gets them too.
             return {policy_id: found.get(policy_id, first) for policy_id in self._settings.policies}
         return found
 
     def _build(self, policy_id: Hashable, policy: Any) -> Any:
-        if not is_builder(policy):
+        if not self._settings.is_builder(policy):
             return policy
         if policy_id not in self._spaces:
             raise ValueError(
@@ -263,12 +264,8 @@ class Worker:
     def _ready_run(self) -> Run:
         envs, settings = self._ready_envs(), self._settings
         if self._run is None:
-            buffers = []
-            for agent in envs.spaces:
-                policy_id = settings.policy_of(agent)
-                tree = Tree(shape_of(self.observation_spaces[policy_id]), "obs")
-                buffers.append(AgentBuffer(agent, policy_id, tree, envs.count))
-            self._run = Run(settings, envs, buffers, self._metrics, self._callbacks)
+            lineup = Lineup(settings, envs.spaces, self._spaces)
+            self._run = Run(settings, envs, lineup, self._metrics, self._callbacks)
         if self._run.needs_reset:
             # Envs are numbered through the set, so no two share a seed, however they are split.
             first = derive_seed(settings.seed, "env", self._place.generation, self._resets)

@@ -41,6 +41,10 @@ class WorkerSet:
             ...], and returns actions [n, ...] or `(actions, {name: array})`. A class, or a function with two
             required arguments, is called in each worker with `(observation_space, action_space)` to build
             one.
+        context: Whether each policy is called as `policy(obs, ctx)`, with a `PolicyContext`, for recurrent
+            state and action masks. Its `env_ids` are `vector_index`, or with A possible agents `vector_index
+            * A` plus the agent's index. Extras may then hold tuples, such as `(h, c)`, and only a class or a
+            `functools.partial` of one builds a policy.
         num_workers: How many remote workers. With 0 the local worker samples.
         backend: "local" for processes on this machine, or "ray" for Ray actors.
         seed: An integer from 0. None draws one, which the attribute then holds.
@@ -71,6 +75,8 @@ class WorkerSet:
         video_every: Record one episode in this many, from the first on.
         policy_mapping_fn: `policy_mapping_fn(agent_id)` gives the id of that agent's policy. By default a
             sole policy plays every agent; of several, each plays the agent with its id.
+        episode_mapping_fn: `episode_mapping_fn(worker, episode)` runs in the worker before each episode, and
+            returns `{agent_id: policy_id}` for it. An agent that it leaves out keeps its usual policy.
         policies_to_train: The ids for `trainable_policies` and `foreach_trainable_policy`; None for all.
         input: Where `sample` gets fragments: "sampler" for the envs; a dataset's path, or a list of paths; a
             function or an iterator that gives fragments; or a dict from any of these to weights, from which
@@ -93,6 +99,7 @@ class WorkerSet:
         policies: Any,
         *,
         num_workers: int,
+        context: bool = False,
         backend: Literal["local", "ray"] = "local",
         seed: int | None = 0,
         env_config: Mapping[str, Any] | None = None,
@@ -111,6 +118,7 @@ class WorkerSet:
         video_folder: str | os.PathLike[str] | None = None,
         video_every: int = 100,
         policy_mapping_fn: Callable[[Any], Hashable] | None = None,
+        episode_mapping_fn: Callable[[Worker, EpisodeRecord], Mapping[Any, Hashable]] | None = None,
         policies_to_train: Iterable[Hashable] | None = None,
         input: Any = SAMPLER,
         shuffle_input: bool = True,
@@ -142,7 +150,9 @@ class WorkerSet:
             callbacks=callbacks,
             video_folder=None if video_folder is None else os.path.abspath(video_folder),
             video_every=video_every,
+            context=bool(context),
             policy_mapping_fn=policy_mapping_fn,
+            episode_mapping_fn=episode_mapping_fn,
             policies_to_train=to_train if isinstance(to_train, str) else list(to_train),  # type: ignore[arg-type]
         )
         self._inputs = Inputs(input, settings, shuffle_input)
@@ -168,6 +178,12 @@ class WorkerSet:
             self._remote.follow(local)
             seen = {key: (space, local.action_spaces[key]) for key, space in local.observation_spaces.items()}
             self._inputs.check(seen)
+            unknown = [key for key in policies if key not in seen]
+            if unknown and episode_mapping_fn and (output is not None or observation_filter):
+                raise ValueError(
+                    f"output and observation_filter need the spaces of policy {unknown[0]!r}, but the "
+                    "agents' spaces differ; have policy_mapping_fn give it an agent, or do without those two"
+                )
             if output is not None:
                 self._outputs.open(output, seen, len(policies) > 1, output_infos)
             self._remote.sync(local.policies, self._version)
@@ -199,7 +215,8 @@ class WorkerSet:
                 fragments.
 
         Returns:
-            A list ordered by worker, env and agent. The fragments are the caller's to keep and to change.
+            A list ordered by worker, env, agent and policy. The fragments are the caller's to keep and to
+                change.
         """
         self._fill_pending(first_ready)
         fragments, self._outputs.pending = self._outputs.pending, []  # No call follows, and so no interrupt.

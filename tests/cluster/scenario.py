@@ -21,7 +21,7 @@ from shmvec.cluster.actors import Actors
 from shmvec.cluster.connection import loopback_only
 from shmvec.workers.options import Options
 from tests.support import ROOT, eventually, is_running
-from tests.workerset.parts import Noisy, clipped_pendulum
+from tests.workerset.parts import Noisy, clipped_pendulum, league_across_a_restart
 
 seen = {}
 greeting = None
@@ -93,6 +93,7 @@ def private_cluster():
         clipped_pendulum, lambda obs: obs[:, :1], num_workers=1, backend="ray", env_processes=1
     ) as fast:
         seen["accelerated"] = fast.stats()["accelerated"]
+    seen["league"] = league_across_a_restart("ray")
     started = [process.pid for process in psutil.Process().children(recursive=True)]
     workers.stop()
     seen["private ended"] = not ray.is_initialized() and eventually(lambda: not any(map(is_running, started)))

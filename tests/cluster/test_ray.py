@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.isolation import seen_on_ray
-from tests.workerset.parts import assert_same_fragments
+from tests.workerset.parts import assert_same_fragments, league_across_a_restart
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,10 @@ def test_the_worker_of_a_killed_node_is_replaced_and_gets_the_current_weights(se
 def test_both_backends_give_the_same_fragments_even_across_a_failure(seen):
     assert [fragment.worker_index for fragment in seen["ray"]] == [1, 1, 2, 2, 1, 1, 1, 1, 2, 2]
     assert_same_fragments(seen["ray"], seen["local"])
+
+
+def test_both_backends_give_the_same_recurrent_self_play_even_across_a_failure(seen):
+    assert_same_fragments(seen["league"], league_across_a_restart("local"))
 
 
 def test_actors_own_pools_that_get_their_variables_and_end_with_them(seen):

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import os
+import signal
 
 import gymnasium as gym
 import numpy as np
@@ -140,3 +142,80 @@ def fields(fragments, *but):
 def assert_same_fragments(got, want, *but):
     assert len(want) > 0
     assert_same(fields(got, *but), fields(want, *but))
+
+
+class Duel:
+    """A PettingZoo parallel env of 2 to 5 steps, in which each agent has one open door of five."""
+
+    possible_agents = ("left", "right")
+
+    def __init__(self, context=None):
+        self.agents = []
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (2,), np.float64)
+
+    def action_space(self, agent):
+        return spaces.Discrete(5)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.left, self.agents = self.rng.integers(2, 6), list(self.possible_agents)
+        return self._observe()
+
+    def step(self, actions):
+        self.left -= 1
+        ended = dict.fromkeys(actions, self.left == 0)
+        self.agents = self.agents if self.left else []
+        obs, infos = self._observe()
+        return obs, {a: float(actions[a]) for a in actions}, ended, dict.fromkeys(actions, False), infos
+
+    def _observe(self):
+        infos = {agent: {"mask": np.arange(5) == self.rng.integers(5)} for agent in self.possible_agents}
+        return {agent: self.rng.random(2) for agent in self.possible_agents}, infos
+
+
+class Recurrent:
+    """Takes the open door plus its weight. Its state is the sum and the count of what it has seen."""
+
+    def __init__(self, observation_space=None, action_space=None, shift=0):
+        self.shift, self.h, self.c = shift, np.zeros((8, 2)), np.zeros(8, int)
+
+    def get_weights(self):
+        return self.shift
+
+    def set_weights(self, weights):
+        self.shift = weights
+
+    def __call__(self, obs, ctx):
+        ids = ctx.env_ids
+        self.h[ids[ctx.is_first]] = self.c[ids[ctx.is_first]] = 0
+        extras = {"state": (self.h[ids], self.c[ids]), "seen": {"id": ids}}
+        self.h[ids] += obs
+        self.c[ids] += 1
+        return (ctx.infos["mask"].argmax(axis=1) + self.shift) % 5, extras
+
+
+def league_mapping(worker, episode):
+    """A function of the episode alone, so that a serial run can tell the same."""
+    rng = np.random.default_rng(episode.id)
+    return dict(
+        zip(rng.permutation(Duel.possible_agents), ["main", rng.choice(["main", "old"])], strict=True)
+    )
+
+
+def league(**options):
+    policies = {"main": Recurrent, "old": Recurrent(shift=2)}
+    usual = {"envs_per_worker": 2, "fragment_length": 7, "episode_mapping_fn": league_mapping}
+    return WorkerSet(Duel, policies, context=True, **usual | options)
+
+
+def league_across_a_restart(backend):
+    """Two samples with a sync between them, and two more from a replacement."""
+    with league(num_workers=1, backend=backend, max_restarts=1) as workers:
+        fragments = workers.sample()
+        workers.sync_weights()
+        fragments += workers.sample()
+        os.kill(workers.worker_pids[0], signal.SIGKILL)
+        return fragments + workers.sample() + workers.sample()
