@@ -1,5 +1,6 @@
 """A PettingZoo parallel env as one Gymnasium env, so that an ordinary block seeds, steps and resets it."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from shmvec.errors import MismatchError
 #: step, as it does in the step that ends the agent; and *alive* if it is to act in the next.
 TERMINATED, TRUNCATED, OBSERVED, ALIVE = range(4)
 
+FINAL_STATE = "shmvec/final_state"  #: The key of the state in the info of a step that cuts an episode short.
 #: The key of a `RolloutGame`'s info that holds float64 [3, A]: each agent's reward, terminated and truncated.
 OUTCOME = "shmvec/outcome"
 AGENTS = "shmvec/agents"  #: The key of its metadata that holds its possible agents.
@@ -48,6 +50,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
             flags=spaces.Box(0, 1, (4, len(agents)), np.bool_),
         )
         self._blanks = {agent: _zeros(space) for agent, space in observed}
+        self.gives_final_state = False
 
     @classmethod
     def build(cls, factory: Callable[[], Any]) -> "JointEnv":
@@ -65,7 +68,11 @@ class JointEnv(gymnasium.Env[Any, Any]):
         result = self.env.step({agent: action[agent] for agent in self.env.agents})
         *outcome, infos = _dicts(result, "step", 5)
         observation, over = self._observe(*outcome)
-        return observation, 0.0, over, False, self._compact(infos)
+        info = self._compact(infos)
+        if over and self.gives_final_state and is_cut(observation["flags"]):
+            with contextlib.suppress(Exception):  # Only a caller that asks for it is to get an error.
+                info[FINAL_STATE] = self.env.state()
+        return observation, 0.0, over, False, info
 
     def state(self) -> Any:
         return self.env.state()
@@ -140,14 +147,16 @@ class RolloutGame(JointEnv):
 
     def step(self, action: Mapping[Any, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         joint, _, over, _, infos = super().step(action)
-        cut = over and bool((joint["flags"][TRUNCATED] > joint["flags"][TERMINATED]).any())
-        obs, info = self._rearranged(joint, infos)
+        cut = over and is_cut(joint["flags"])
+        obs, info = self._rearranged(joint, infos, has_state=cut or not over)
         return obs, 0.0, over and not cut, cut, info
 
-    def _rearranged(self, joint: Any, infos: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+    def _rearranged(
+        self, joint: Any, infos: dict[Any, Any], has_state: bool = True
+    ) -> tuple[Any, dict[Any, Any]]:
         agents, flags = self.possible_agents, joint["flags"]
         obs = {"agents": joint["agents"], "alive": dict(zip(agents, flags[ALIVE], strict=True))}
-        if self._has_state:
+        if self._has_state and has_state:  # Nobody reads a terminal one, which some envs cannot give.
             obs["state"] = self.env.state()
         by_key: dict[Any, Any] = {}
         for agent in agents:
@@ -157,6 +166,15 @@ class RolloutGame(JointEnv):
             by_key[key] = dict.fromkeys(agents, value) | by_key[key] if key in by_key else value
         by_key[OUTCOME] = np.array([joint["rewards"], flags[TERMINATED], flags[TRUNCATED]])
         return obs, by_key
+
+
+def is_cut(flags: Any) -> bool:
+    """Whether an agent was truncated and not terminated."""
+    return bool((flags[TRUNCATED] > flags[TERMINATED]).any())
+
+
+def give_final_state(joint: JointEnv) -> None:
+    joint.gives_final_state = True
 
 
 def build_for_rollouts(factory: Callable[[], Any]) -> Any:

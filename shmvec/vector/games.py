@@ -4,6 +4,7 @@ MultiAgentVecEnv and its two views each present these in their own way. With N e
 *row* is one agent of one env: `env * A + position in possible_agents`.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,17 @@ from shmvec.buffers.records import Rows
 from shmvec.buffers.tree import Array
 from shmvec.envs import access
 from shmvec.envs.block import NEXT_STEP, SAME_STEP
-from shmvec.envs.multi_agent import ALIVE, OBSERVED, TERMINATED, TRUNCATED, JointEnv, on_parallel_env
+from shmvec.envs.multi_agent import (
+    ALIVE,
+    FINAL_STATE,
+    OBSERVED,
+    TERMINATED,
+    TRUNCATED,
+    JointEnv,
+    give_final_state,
+    is_cut,
+    on_parallel_env,
+)
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.stepping.results import Finals, Result, Tables
 from shmvec.stepping.stepper import Stepper, StepTicket
@@ -69,7 +80,8 @@ class Games:
         self.action_spaces = {agent: joint.action_space[agent] for agent in self.agents}
         self.alive = np.zeros((self.num_envs, len(self.agents)), bool)  #: bool [N, A]: who acts next.
         self._states = Prefetcher(stepper, "state")
-        self._started = False
+        self._started = self._gives_final_states = False
+        self._cut: dict[int, Info] = {}  # By env: the last info, if the last step cut its episode short.
 
     def reset(self, seed: Any, options: Any) -> Round:
         self._states.forget()
@@ -88,8 +100,20 @@ class Games:
     def finish(self, ticket: StepTicket) -> Round:
         return self._after_step(self.stepper.finish(ticket))
 
-    def states(self) -> list[Any]:
-        return self._states.call()
+    def states(self, final: bool = False) -> list[Any]:
+        """With `final`, an env whose episode the last step cut short gives the state before its reset."""
+        states = self._states.call()
+        if not self._gives_final_states and self.stepper.autoreset_mode == SAME_STEP:
+            self.stepper.apply(give_final_state, [()] * self.num_envs, key=give_final_state)
+            self._gives_final_states = True
+        for env, info in self._cut.items() if final else ():
+            if FINAL_STATE not in info:
+                raise UsageError(
+                    f"env {env} kept no final state: its state() raised, or this is the first call of state; "
+                    "call state once before the first step"
+                )
+            states[env] = copy.deepcopy(info[FINAL_STATE])
+        return states
 
     def apply(
         self, function: Callable[..., Any], args: Sequence[Any], env_ids: Any = None, key: Hashable = None
@@ -126,10 +150,12 @@ class Games:
     def _round(self, result: Result) -> Round:
         joint, _, ended, restarted, (infos, finals) = result
         rewards, flags = joint["rewards"], joint["flags"]
-        alive, endings = flags[:, ALIVE].copy(), {}
+        alive, endings, self._cut = flags[:, ALIVE].copy(), {}, {}
         # Where an env has been reset, its rewards and flags are those of the step before the reset.
         for env, last, last_info in zip(*finals, strict=True) if finals else ():
             rewards[env], flags[env] = last["rewards"], last["flags"]
+            if is_cut(last["flags"]):
+                self._cut[env] = last_info
             last_infos = self._by_row([(env, last_info)])
             for position, agent in enumerate(self.agents):
                 row, observed = env * len(self.agents) + position, bool(flags[env, OBSERVED, position])
@@ -145,6 +171,7 @@ class Games:
         for env, info in infos:
             if info:
                 shared = {key: value for key, value in info.items() if key not in self.action_spaces}
+                shared.pop(FINAL_STATE, None)
                 for row, agent in enumerate(self.agents, env * len(self.agents)):
                     if merged := shared | info.get(agent, {}):
                         rows[row] = merged

@@ -125,13 +125,18 @@ class MultiAgentVecEnv(EnvOwner):
         rewards, terminations, truncations = map(self._by_agent, result[1:4])
         return result.obs, rewards, terminations, truncations, self._infos(result)
 
-    def state(self) -> Any:
+    def state(self, *, final: bool = False) -> Any:
         """The global states [N, ...] that go with the latest observations; a tuple if their shapes differ.
 
         While this is called after every step, the workers call each env's `state` at the end of the step, so
         that should have no side effects.
+
+        Args:
+            final: An env that the last step has reset after truncating an agent gives the state in which that
+                episode ended, from which a critic bootstraps. Workers keep those once `state` has been
+                called, so call it before the first step, or this is a `UsageError`.
         """
-        states = self._games.states()
+        states = self._games.states(final)
         stack = all(isinstance(each, np.ndarray) and each.shape == states[0].shape for each in states)
         return np.stack(states) if stack else tuple(states)
 

@@ -30,6 +30,7 @@ class Relay:
         return spaces.Discrete(3)
 
     def state(self):
+        assert self.agents or self.is_cut, "as PettingZoo's walkers, it has no terminal state"
         return np.array([self.t, self.total], np.float64)
 
     def reset(self, seed=None, options=None):
@@ -47,6 +48,7 @@ class Relay:
         truncated = {agent: self.t == 4 or self.rng.random() < 0.15 for agent in acted}
         joined = ["c"] * (self.t == 1)
         self.agents = [agent for agent in acted if not (terminated[agent] or truncated[agent])] + joined
+        self.is_cut = any(truncated[agent] > terminated[agent] for agent in acted)
         rewards = {agent: self.rng.normal() + action for agent, action in actions.items()}
         return self.observe(acted + joined), rewards, terminated, truncated, {a: {"t": self.t} for a in acted}
 

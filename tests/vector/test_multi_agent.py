@@ -100,6 +100,29 @@ def test_next_step_shows_the_last_observation_and_state():
     ]
 
 
+def test_same_step_gives_the_final_state_of_an_episode_that_was_cut_short():
+    fns = [lambda cycles=cycles: simple_spread_v4.parallel_env(max_cycles=cycles) for cycles in (2, 3)]
+    serial = [fn() for fn in fns]
+    with MultiAgentVecEnv(fns, num_workers=1) as envs, MultiAgentVecEnv(fns, num_workers=0) as late:
+        for each in envs, late:
+            each.reset(seed=0)
+        assert_same(envs.state(final=True), envs.state())
+        for seed, env in enumerate(serial):
+            env.reset(seed=seed)
+        for _ in range(6):
+            actions = {agent: np.ones(2, int) for agent in envs.possible_agents}
+            assert_same(envs.step(actions), late.step(actions))
+            for env in serial:
+                env.step(dict.fromkeys(env.agents, 1))
+            assert_same(envs.state(final=True), np.stack([env.state() for env in serial]))
+            for env in serial:
+                if not env.agents:
+                    env.reset()
+            assert_same(envs.state(), np.stack([env.state() for env in serial]))
+        with pytest.raises(UsageError, match="call state once before the first step"):
+            late.state(final=True)
+
+
 def test_states_that_do_not_stack_come_as_a_tuple():
     with MultiAgentVecEnv([Relay] * 2, num_workers=0) as envs:
         envs.reset(seed=1)
