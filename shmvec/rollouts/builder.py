@@ -62,10 +62,13 @@ class RolloutBuilder:
         self._last_infos: dict[tuple[int, int], dict[Any, Any]] = {}  # By step and env, unless empty.
         self._is_array = self.observations.is_array
         self._only_ends_matter = not (self._info_keys or self.observations.pickled or scaling)
+        self._schemas, self._schemas_seen, self._every_end_matters = source.schemas, -1, True
 
     def receive(self, turn: Turn) -> None:
         """Copy out what the group's last step left, which its next one would overwrite."""
-        ends = 1 in turn.terminated.tobytes() or 1 in turn.truncated.tobytes()
+        if len(self._schemas) != self._schemas_seen:
+            self._look_for_infos()
+        ends = 1 in turn.truncated.tobytes() or (self._every_end_matters and 1 in turn.terminated.tobytes())
         if ends:
             self._end_episodes(turn)
         if self._only_ends_matter:
@@ -128,7 +131,7 @@ class RolloutBuilder:
         next_infos = self._source.info.merged(ALL)
         next_infos = deepcopy(next_infos) if self._source.info.pickled else next_infos
         steps, env_ids = ends = _index_of(ended)
-        whole = ~restarted[ends]
+        whole = ~restarted[ends] if restarted.any() else ALL
         steps, env_ids = steps[whole], env_ids[whole]
         last_infos = [
             self._last_infos.get(at) or {}
@@ -146,7 +149,7 @@ class RolloutBuilder:
         done, running = self.start.episodes.advanced(raw, ends)
         final_index = _index_of(cut)
         final_obs = self._final_obs(*final_index, is_first)
-        last = observations.at(np.full(self.shape[1], self.shape[0]), observations.env_ids, is_first)
+        next_obs, last, earlier = observations.last(is_first)
         rewards, discounted = raw.copy(), self.start.discounted
         if self.scaling:
             rewards, discounted = self.scaling.finish(rewards, ended, discounted, alive)
@@ -159,7 +162,7 @@ class RolloutBuilder:
             truncated=by_agent(truncated),
             restarted=restarted,
             extras=self.outputs.extras.nested(),
-            next_obs=observations.as_seen(deepcopy(last)),
+            next_obs=next_obs,
             final_obs=observations.as_seen(final_obs),
             final_index=final_index,
             raw_rewards=by_agent(raw),
@@ -172,13 +175,19 @@ class RolloutBuilder:
             _last_infos=last_infos,
             _history=observations.history(is_first[:-1]),
         )
-        return rollout, Start(last, running, discounted, False, info_forms, derive_seed(self.start.seed))
+        return rollout, Start(
+            last, earlier, running, discounted, False, info_forms, derive_seed(self.start.seed)
+        )
+
+    def _look_for_infos(self) -> None:
+        """Until an env gives an info, which compiled ones never do, a termination leaves nothing to keep."""
+        kinds = [schema.form[0] for schema in self._schemas.values()]
+        self._every_end_matters = "dict" in kinds or "odd" in kinds or bool(self.settings.frame_stack)
+        self._schemas_seen = len(kinds)
 
     def _end_episodes(self, turn: Turn) -> None:
         source, t, group = self._source, turn.t - 1, turn.group
-        # Envs that have never given an info, as compiled ones, are spared the search for those that ended.
-        has_infos = not {"dict", "odd"}.isdisjoint([schema.form[0] for schema in source.schemas.values()])
-        if has_infos or self.settings.frame_stack:
+        if self._every_end_matters:
             env_ids = group.env_ids[turn.terminated | turn.truncated]
             self.observations.begin_episodes(turn.t, env_ids)
             for env, info in zip(env_ids.tolist(), source.final_info.values(env_ids), strict=True):
@@ -217,7 +226,7 @@ class RolloutBuilder:
         if self.settings.frame_stack:
             pairs = zip(observations.at(t, env, is_first), finals, strict=True)
             finals = [np.concatenate([before[:, 1:], frame[:, None]], axis=1) for before, frame in pairs]
-        if (lost := self._restarted[t, env]).any():
+        if len(t) and (lost := self._restarted[t, env]).any():
             # Bootstrap the lost episode from its last observation, not from the new episode's first.
             for column, before in zip(finals, observations.at(t[lost], env[lost], is_first), strict=True):
                 column[lost] = before

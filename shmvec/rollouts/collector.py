@@ -8,13 +8,12 @@ import numpy as np
 
 from shmvec.envs.multi_agent import AGENTS, on_parallel_env
 from shmvec.errors import UsageError
-from shmvec.policy.sync import Sender, Update
 from shmvec.rollouts.agents import Agents, accepting_games
 from shmvec.rollouts.background import Background, watch_weights
 from shmvec.rollouts.builder import RolloutBuilder
 from shmvec.rollouts.data import Rollout
 from shmvec.rollouts.device import Device
-from shmvec.rollouts.in_workers import InWorkers
+from shmvec.rollouts.in_workers import InWorkers, PolicyCopier, PolicyCopy
 from shmvec.rollouts.infos import check_info_keys
 from shmvec.rollouts.inputs import Settings, Source, Start
 from shmvec.rollouts.rings import RingCache
@@ -26,7 +25,7 @@ from shmvec.stepping.stepper import Stepper
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import PoolOptions, check_integer
 from shmvec.workers.protocol import MOST_SLOTS
-from shmvec.workers.session import Session
+from shmvec.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from shmvec.rollouts.normalizer import Normalizer
@@ -100,7 +99,7 @@ class RolloutCollector(EnvOwner):
         #: A rollout until the caller has it. An interrupt can still come while the lock is released.
         self._finished: Rollout | None = None
         self._background: Background | None = None
-        self._sender: Sender | None = None
+        self._copier: PolicyCopier | None = None
         self._stepper = stepper = Stepper(accepting_games(env_fns), options, lend=False)
         self._gate, self._rings = stepper.gate, RingCache(stepper, self.horizon)
         self.num_envs = stepper.num_envs
@@ -132,8 +131,8 @@ class RolloutCollector(EnvOwner):
                 constructor's.
             in_workers: Each worker acts for its envs with a copy of the policy as it is now, on the CPU.
                 All that the policy refers to must be picklable, and what a copy changes is dropped after the
-                rollout. A normaliser's statistics stay fixed until then. It excludes `groups`, `batch_size`
-                and `device`.
+                rollout. A normaliser's statistics stay fixed until then. It excludes `groups`, `batch_size`,
+                `device` and a server's envs.
         """
         self._join()
         rollout = self._collect(policy, context, in_workers)
@@ -296,6 +295,10 @@ class RolloutCollector(EnvOwner):
         return self._state
 
     def _check_in_workers(self) -> None:
+        if not isinstance(self._stepper.supervisor, Supervisor):
+            raise UsageError(
+                "in_workers cannot be used with a server's envs, since no code is sent to a server"
+            )
         if self._settings.device is not None:
             raise UsageError("in_workers runs copies of the policy on the CPU, so it cannot go with device")
         if self._batch_size or self.groups > 1:
@@ -304,14 +307,12 @@ class RolloutCollector(EnvOwner):
                 "another; leave out batch_size and groups"
             )
 
-    def _copy_for_workers(self, policy: Policy, is_async: bool) -> Update:
+    def _copy_for_workers(self, policy: Policy, is_async: bool) -> PolicyCopy:
         stepper = self._stepper
         if is_async and len(stepper.worker_pids) < len(stepper.splits):
             raise UsageError(
                 "collect_async with in_workers needs every env in a worker process, where the policy's copy "
                 "is apart from the learner's; pass num_workers of 1 or more, and no caller_steps"
             )
-        if self._sender is None:
-            stepper.broadcast(Session.import_modules, [InWorkers.__module__], key=InWorkers)
-            self._sender = Sender()
-        return self._sender.snapshot(policy)
+        self._copier = self._copier or PolicyCopier(stepper)
+        return self._copier.copy(policy)

@@ -17,7 +17,7 @@ from shmvec.buffers.records import ALL
 from shmvec.envs.block import EnvsFailed
 from shmvec.errors import ShmvecError
 from shmvec.policy.randomness import GlobalStreams, Streams, derive_seed
-from shmvec.policy.sync import Update, fresh_copy
+from shmvec.policy.sync import Sender, Update, fresh_copy
 from shmvec.rollouts.builder import Part, RolloutBuilder
 from shmvec.rollouts.changes import Changes
 from shmvec.rollouts.device import grad_mode, has_grad
@@ -40,6 +40,29 @@ class _Share(NamedTuple):
     start: Start
     infos: dict[Any, Any]  #: Those of `start.obs`.
     scaling: bytes  #: Pickled, since loading it imports numba, which `step_timeout` should not count.
+
+
+class PolicyCopy(NamedTuple):
+    update: Update
+    is_watched: bool  #: Whether to find out if the policy changes itself.
+    has_grad: bool
+
+
+class PolicyCopier:
+    """Copies a collector's policies for its workers."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        stepper.broadcast(Session.import_modules, [__name__], key=__name__)
+        self._sender = Sender()
+        self._last_code: Any = None
+
+    def copy(self, policy: Policy) -> PolicyCopy:
+        """Watching costs a few percent of a short rollout, so only the first with each policy is watched."""
+        function = getattr(policy, "func", policy)
+        code = getattr(function, "__code__", type(function))
+        copy = PolicyCopy(self._sender.snapshot(policy), code is not self._last_code, has_grad())
+        self._last_code = code
+        return copy
 
 
 class _Reply(NamedTuple):
@@ -67,12 +90,12 @@ class InWorkers(Schedule):
         self._stepper.group.settle()
         return bool(self._stepper.group.stats()["steps"] != self._steps_before)
 
-    def run(self, policy: Update, context: bool) -> None:
+    def run(self, policy: PolicyCopy, context: bool) -> None:
         stepper, group = self._stepper, self._stepper.group
         if not self._replies:
-            arguments = policy, context, has_grad()
+            stored = [policy.update.stored]
             requests = {
-                worker: group.request(worker, _fill_columns, share, *arguments, descriptors=[policy.stored])
+                worker: group.request(worker, _fill_columns, share, policy, context, descriptors=stored)
                 for worker, share in enumerate(self._shares)
             }
             ticket = group.submit(requests, retries=None)
@@ -83,7 +106,8 @@ class InWorkers(Schedule):
         for envs, reply in zip(self._envs, self._replies, strict=True):
             stepper.reader.absorb(envs.start, [reply.pickled_infos, {}, {}, {}])
         self.builder.absorb([(envs, each.part) for envs, each in zip(self._envs, self._replies, strict=True)])
-        if changed := [reply.changed for reply in self._replies if reply.changed]:
+        changed = [reply.changed for reply in self._replies if reply.changed]
+        if changed and policy.is_watched:  # If a filter makes it an error, the next call gives the rollout.
             warnings.warn(
                 f"the policy changed its {changed[0]!r} in the workers, whose copies last one rollout; "
                 "return it among the extras and set it in your policy, or leave in_workers off",
@@ -92,7 +116,7 @@ class InWorkers(Schedule):
             )
 
 
-def _fill_columns(session: Session, share: _Share, update: Update, context: bool, grad: bool) -> _Reply:
+def _fill_columns(session: Session, share: _Share, copy: PolicyCopy, context: bool) -> _Reply:
     serial, kept = session.state.get(_Columns, (None, None))
     if serial != share.serial:
         with session.starting():
@@ -101,11 +125,11 @@ def _fill_columns(session: Session, share: _Share, update: Update, context: bool
     if isinstance(kept, _Reply):
         return kept
     streams = Streams(derive_seed(share.start.seed, kept.t), session.envs.start)
-    with fresh_copy(session, update, streams) as policy, GlobalStreams(streams.seed_of("globals")):
-        changes = Changes(policy, lambda value: True)
-        with grad_mode(grad):
+    with fresh_copy(session, copy.update, streams) as policy, GlobalStreams(streams.seed_of("globals")):
+        changes = Changes(policy, lambda value: True) if copy.is_watched else None
+        with grad_mode(copy.has_grad):
             kept.fill(policy, context)
-        reply = _Reply(kept.builder.part(), kept.source.info.pickled, changes.first())
+        reply = _Reply(kept.builder.part(), kept.source.info.pickled, changes.first() if changes else None)
     session.state[_Columns] = share.serial, reply  # Without the builder, which holds the ring.
     return reply
 

@@ -33,6 +33,8 @@ class InfoArrays:
     def finish(self) -> tuple[dict[Any, Any], Forms]:
         """The nested arrays and their forms. A key that no env gave has zeros and a false mask, so that a
         learner's code need not ask whether it is there."""
+        if not self._keys:
+            return {}, {}
         arrays, forms = self.arrays, dict(self._forms)
         given = {path[0] for path in (*arrays, *forms)}
         forms |= {path: (array.dtype, array.shape[2:]) for path, array in arrays.items()}

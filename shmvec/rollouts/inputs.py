@@ -41,7 +41,8 @@ class Settings(NamedTuple):
 class Start(NamedTuple):
     """Where the envs stand between two rollouts. Nothing in it is shared with the caller."""
 
-    obs: list[Array]  #: For each leaf, raw: [N, ...], or [N, k, ...] with `frame_stack`.
+    obs: list[Array]  #: [N, ...] for each leaf, raw.
+    earlier: list[Array]  #: With `frame_stack`, [N, k - 1, ...] for each leaf: the frames before those.
     episodes: Episodes  #: The running ones.
     discounted: Array  #: Their discounted returns, for the normaliser.
     was_reset: bool  #: If so, the normaliser has not counted `obs` yet.
@@ -51,17 +52,17 @@ class Start(NamedTuple):
     @classmethod
     def after_reset(cls, settings: Settings, count: int, obs: Any, seed: Any) -> "Start":
         columns = array_leaves(settings.obs, obs)
-        if settings.frame_stack:
-            columns = [column[:, None].repeat(settings.frame_stack, axis=1) for column in columns]
+        frames = settings.frame_stack
+        earlier = [column[:, None].repeat(frames - 1, axis=1) for column in columns] if frames else []
         shape = (count, len(settings.agents.names)) if settings.agents else (count,)
         episodes = Episodes(np.zeros(shape), np.zeros(count, np.int64))
         seed = secrets.randbits(64) if seed is None else derive_seed(np.asarray(seed).tolist())
-        return cls(columns, episodes, np.zeros(shape), True, {}, seed)
+        return cls(columns, earlier, episodes, np.zeros(shape), True, {}, seed)
 
     def of(self, envs: slice) -> "Start":
         episodes = Episodes(self.episodes.returns[envs], self.episodes.lengths[envs])
-        obs = [column[envs] for column in self.obs]
-        return self._replace(obs=obs, episodes=episodes, discounted=self.discounted[envs])
+        obs, earlier = ([column[envs] for column in columns] for columns in (self.obs, self.earlier))
+        return self._replace(obs=obs, earlier=earlier, episodes=episodes, discounted=self.discounted[envs])
 
 
 class Source(NamedTuple):

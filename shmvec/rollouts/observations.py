@@ -33,7 +33,7 @@ class Observations:
         #: [T + 1, N, ...] for each leaf, as the envs gave it.
         self.raw = [np.empty((shape[0] + 1, shape[1]), object) if each is None else each for each in in_ring]
         for column, first in zip(self.raw, start.obs, strict=True):
-            column[0] = first[:, -1] if self._stacks else first
+            column[0] = first
         self.env_ids = np.arange(shape[1])
         if scaling and (start.was_reset or scaling.is_new):
             scaling.count(0, [column[0] for column in self.raw], self.env_ids)
@@ -42,7 +42,7 @@ class Observations:
         #: [T, N, ...] for each converted leaf: what the policy saw.
         self._seen = StepArrays(shape, self._device)
         #: With stacks, [N, k - 1, ...] for each leaf: the frames before step 0, as the policy sees them.
-        self._earlier = [self._convert(i, each[:, :-1]) for i, each in enumerate(start.obs) if self._stacks]
+        self._earlier = [self._convert(index, frames) for index, frames in enumerate(start.earlier)]
         self._began = -start.episodes.lengths  # The step at which each env's current episode began.
         #: Whether the observations are one array that the policy sees as it is.
         self.is_array = self._tree.is_leaf and not (self.pickled or scaling or self._device or self._stacks)
@@ -76,14 +76,19 @@ class Observations:
     def at(self, t: Array, env: Array, is_first: Array) -> list[Array]:
         """Raw observations, or stacks of them, as a new array for each leaf."""
         if not self._stacks:
-            return [
-                deepcopy(column[t, env]) if column.dtype.kind == "O" else column[t, env]
-                for column in self.raw
-            ]
+            return [_copy(column[t, env]) for column in self.raw]
         began = episode_starts(is_first, self._start.episodes.lengths)[t, env]
         return [
-            stack(x, first[:, :-1], t, env, began) for x, first in zip(self.raw, self._start.obs, strict=True)
+            stack(x, first, t, env, began) for x, first in zip(self.raw, self._start.earlier, strict=True)
         ]
+
+    def last(self, is_first: Array) -> tuple[Any, list[Array], list[Array]]:
+        """The rollout's `next_obs`, and the `obs` and `earlier` of the next `Start`. They share nothing."""
+        obs = [_copy(column[-1]) for column in self.raw]
+        if not self._stacks:
+            return self.as_seen([*map(_copy, obs)]), obs, []
+        stacks = self.at(np.full(len(self.env_ids), len(is_first) - 1), self.env_ids, is_first)
+        return self.as_seen(stacks), obs, [each[:, :-1].copy() for each in stacks]
 
     def as_seen(self, columns: list[Array]) -> Any:
         """Raw leaves as the policy would see them now, nested. Those that need no change are not copied."""
@@ -107,3 +112,7 @@ class Observations:
         if self._scaling and index in self._scaling.leaves:
             rows = self._scaling.scale(index, rows)
         return self._device.upload(rows) if self._device else rows
+
+
+def _copy(rows: Array) -> Array:
+    return deepcopy(rows) if rows.dtype.kind == "O" else rows.copy()

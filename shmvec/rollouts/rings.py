@@ -12,6 +12,8 @@ from shmvec.stepping.stepper import Stepper
 # A ring costs every process descriptors. So that a caller can keep any number of rollouts, those
 # beyond this many are copied out of one more ring, which is never lent.
 MOST_LENT = 16
+# Making a ring takes as long as a rollout of cheap envs, so a spare one up to this size is kept.
+_SPARE_BYTES = 16 << 20
 
 
 class RolloutRing(NamedTuple):
@@ -36,11 +38,12 @@ class RingCache:
         self._rings: list[RolloutRing] = []
 
     def take(self, groups: list[Group]) -> RolloutRing:
-        """A ring that the caller holds no array of. The other free rings are released."""
+        """A ring that the caller holds no array of. The other free rings are released, but a small spare."""
         free = [each for each in self._rings if each.lease is None or each.lease.is_free()]
         free.sort(key=lambda each: each.lease is None)
         retired = [each for each in self._rings if each.lease is not None and each.lease.retired]
-        for each in free[1:] + retired:
+        kept = 2 if free and len(free[0].ring.arena.memory) <= _SPARE_BYTES else 1
+        for each in free[kept:] + retired:
             self._rings.remove(each)
             self._stepper.drop_ring(each.id)
         if free:

@@ -86,6 +86,7 @@ class InTurn(Schedule):
                 self._receive(turn, sent[turn.previous])
             obs = builder.observe(turn)
             output = policy(obs, builder.context(turn.cell, turn.group.env_ids)) if context else policy(obs)
+            del obs  # So that the next batch, which may be megabytes, can take its memory.
             if self.is_over:
                 raise UsageError(_REENTERED)
             usual = outputs.usual

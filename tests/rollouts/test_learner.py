@@ -137,7 +137,9 @@ def test_the_memory_of_a_rollout_that_is_no_longer_needed_is_given_back():
         gc.collect()
         return sum("shmvec" in to for to in descriptors().values())
 
-    with RolloutCollector(counters(2), 3, num_workers=1, **FORK) as collector:
+    frame = np.zeros(1 << 20, np.uint8)
+    fns = [partial(Scripted, spaces.Box(0, 1, frame.shape, np.uint8), lambda t: frame)] * 2
+    with RolloutCollector(fns, 9, num_workers=1, **FORK) as collector:
         rollout = collector.collect(zeros)
         one = rings()
         rollout = collector.collect(zeros)

@@ -130,7 +130,7 @@ def test_any_number_of_rollouts_or_scraps_of_them_can_be_kept():
             assert_same(scrap.numpy(), serial.collect()["obs"]["image"][1, 2:])
         del kept, scrap
         assert_rollout(collector.collect(policy), serial.collect())
-        assert rings() == idle
+        assert rings() == idle + 1
 
 
 def test_observations_are_the_shared_memory_and_a_loop_uses_two_rings():
