@@ -7,7 +7,17 @@ from types import FrameType
 import numpy as np
 
 import shmvec
-from benchmarks.chaos.envs import RESET, Policy, Seeded, State, Witness, act, act_on_vector, witness_for
+from benchmarks.chaos.envs import (
+    RESET,
+    Policy,
+    Seeded,
+    State,
+    Witness,
+    act,
+    act_and_keep_head,
+    act_on_vector,
+    witness_for,
+)
 from benchmarks.chaos.faults import Subject
 from benchmarks.chaos.model import Row, SerialModel, require, state_of
 
@@ -15,26 +25,23 @@ ENVS, WORKERS, HORIZON = 6, 3, 5
 
 
 class Rollouts(Subject):
-    groups = 1
+    arguments = {}  #: Of the collector.
+    in_workers = False
 
     def start(self):
-        self.owner = self.stack.enter_context(
-            shmvec.RolloutCollector(
-                [Witness] * ENVS, HORIZON, groups=self.groups, num_workers=WORKERS, **self.options
-            )
-        )
+        arguments = self.options | self.arguments | {"num_workers": WORKERS, "info_keys": ["steps"]}
+        self.owner = self.stack.enter_context(shmvec.RolloutCollector([Witness] * ENVS, HORIZON, **arguments))
         self.returns = np.zeros(ENVS)
-        rollout = self.owner.collect(self.policy)
+        rollout = self.collect()
         self.model = SerialModel(rollout.obs[0])
         self.check(rollout)
 
-    @staticmethod
-    def policy(obs):
-        return act(0, obs), {"head": obs[:, :4]}
+    def collect(self):
+        return self.owner.collect(act_and_keep_head, in_workers=self.in_workers)
 
     def advance(self):
         last, last_obs = self.last, self.last.obs.copy()
-        finished, rollout = self.attempt(self.owner.collect, self.policy)
+        finished, rollout = self.attempt(self.collect)
         require(np.array_equal(last.obs, last_obs), "a rollout changed after it was returned")
         if finished:
             self.check(rollout)
@@ -58,6 +65,8 @@ class Rollouts(Subject):
                 require(np.array_equal(final_obs, obs[at]), "not the last observation before the failure", at)
             row = Row(env, obs[t + 1, env], *outcome, None if restarted else final_obs, restarted)
             self.model.check(row, int(rollout.actions[at]))
+            reached = 0 if restarted else state_of(obs[at]).steps + 1
+            require(rollout.infos["steps"][at] == reached, "a wrong info", rollout.infos, at)
             self.returns[env] += row.reward
             if row.terminated or row.truncated:
                 episodes += [] if restarted else [self.returns[env]]
@@ -70,7 +79,20 @@ class Rollouts(Subject):
 
 
 class GroupedRollouts(Rollouts):
-    groups = 2
+    arguments = {"groups": 2}
+
+
+class ReadyRollouts(Rollouts):
+    arguments = {"batch_size": 2}
+
+
+class WorkerRollouts(Rollouts):
+    in_workers = True
+
+
+class BackgroundRollouts(Rollouts):
+    def collect(self):
+        return self.owner.collect_async(act_and_keep_head).result()
 
 
 class Transitions(Subject):

@@ -128,6 +128,10 @@ def act(offset, obs):
     return (obs[..., State._fields.index("digest")] * 7 + offset + 1) % ACTIONS
 
 
+def act_and_keep_head(obs):
+    return act(0, obs), {"head": obs[:, :4]}
+
+
 def act_on_vector(params, obs):
     return act(int(params[0]), obs)
 
