@@ -93,7 +93,7 @@ class SlotView:
             for index, (leaf, column) in enumerate(zip(buffers.obs.leaves, self.obs, strict=True))
         ]
         self._scalars: Any = tuple(array.data for array in (self.rewards, self.terminated, self.truncated))
-        self._all_false = np.zeros(self._count, bool).data
+        self._all_false = bytes(self._count)
 
     def store_obs(self, rows: Sequence[int], observations: Sequence[Any]) -> None:
         """Store single observations."""
@@ -133,9 +133,8 @@ class SlotView:
                 reward_words[row] = rewards[row]
         except Exception:  # A reward that is no plain number.
             self.rewards[list(rows)] = for_each_env(as_reward, rows, [rewards[row] for row in rows])
-        if len(rows) == self._count:
-            terminated[:] = truncated[:] = self._all_false
-        else:
+        # Workers share these cache lines, so they are written only when they change.
+        if terminated.tobytes() != self._all_false or truncated.tobytes() != self._all_false:
             for row in rows:
                 terminated[row] = truncated[row] = False
         if endings:

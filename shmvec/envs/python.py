@@ -55,16 +55,13 @@ class PythonBlock:
     """Steps its envs one after another. See `Block` for the contract."""
 
     def __init__(
-        self,
-        factories: Sequence[Callable[[], Any]],
-        before: Callable[[int], None] = lambda row: None,
-        accelerate: bool = False,
+        self, factories: Sequence[Callable[[], Any]], before: Callable[[int], None] = lambda row: None
     ) -> None:
         """`before(row)` is called ahead of each env's first construction."""
         self.envs: list[Any] = []
         self.specs: list[EnvSpec] = []
         self.last_seeds: dict[int, int] = {}  #: By row.
-        self._factories, self.accelerate = factories, accelerate
+        self._factories, self.is_accelerated = factories, False
         built: dict[int, Any] = {}
         try:
             for row, factory in enumerate(factories):
@@ -85,13 +82,17 @@ class PythonBlock:
             raise EnvsFailed({len(self.specs): error}) from None
         self._watch: Watch | None = None
         self._steps: list[Callable[[Any], Step]] = []
-        for row, names in enumerate(self._accelerate()):
-            self.specs[row] = spec = AcceleratedSpec(*self.specs[row])
-            spec.accelerated = names
         # What each env returned last.
         self._observations: list[Any] = [None] * len(self.envs)
         self._rewards, self._infos = self._observations.copy(), self._observations.copy()
         self._no_infos: list[Any] = [{}] * len(self.envs)
+
+    def accelerate(self) -> None:
+        """Give known layers their fast methods, now and in any env that is rebuilt. `specs` name them."""
+        self.is_accelerated = True
+        for row, names in enumerate(self._accelerate()):
+            self.specs[row] = spec = AcceleratedSpec(*self.specs[row])
+            spec.accelerated = names
 
     def attach(self, buffers: BlockBuffers) -> None:
         self._buffers = buffers
@@ -201,7 +202,7 @@ class PythonBlock:
 
     def _accelerate(self) -> list[tuple[str, ...]]:
         """All envs together, since one env's factory may patch a class that another uses."""
-        names = acceleration.accelerate(self.envs) if self.accelerate else []
+        names = acceleration.accelerate(self.envs) if self.is_accelerated else []
         self._watch = Watch() if any(names) else None
         for row in range(len(self._steps)):
             self._refresh_step(row)

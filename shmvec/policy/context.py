@@ -17,16 +17,5 @@ def check_takes_context(policy: Any) -> None:
 def call_with_context(policy: Any, obs: Any, context: Any, *, keep_integers: bool = False) -> Any:
     """`policy(obs, context)`. A torch module gets `obs` as from `forward`, and the context as it is."""
     if is_torch_module(policy):
-        return forward(_BoundModule(policy, context), obs, keep_integers=keep_integers)
+        return forward(policy, obs, context, keep_integers=keep_integers)
     return policy(obs, context)
-
-
-class _BoundModule:
-    """What `forward` needs of a module, with the second argument filled in."""
-
-    def __init__(self, module: Any, context: Any) -> None:
-        self._module, self._context = module, context
-        self.parameters, self.modules = module.parameters, module.modules
-
-    def __call__(self, obs: Any) -> Any:
-        return self._module(obs, self._context)

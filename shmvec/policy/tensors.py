@@ -36,8 +36,8 @@ def assign(weight: Any, value: Any) -> None:
         np.copyto(weight, as_array(value) if is_tensor(value) else value, casting="same_kind")
 
 
-def forward(module: Any, obs: Any, *, add_batch: bool = False, keep_integers: bool = False) -> Any:
-    """`module(obs)` without gradients, on tensors with the dtype and device of its first float parameter.
+def forward(module: Any, obs: Any, *args: Any, add_batch: bool = False, keep_integers: bool = False) -> Any:
+    """`module(obs, *args)` without gradients. `obs` gets the dtype and device of its first float parameter.
 
     With `keep_integers` only floats take that dtype. Without, signed integers still stay integers for a
     module with an embedding.
@@ -49,7 +49,7 @@ def forward(module: Any, obs: Any, *, add_batch: bool = False, keep_integers: bo
     else:
         like = torch.empty(0)
     with torch.no_grad():
-        return module(_as_tensors(obs, module, like, add_batch, keep_integers))
+        return module(_as_tensors(obs, module, like, add_batch, keep_integers), *args)
 
 
 def _as_tensors(obs: Any, module: Any, like: Any, add_batch: bool, keep_integers: bool) -> Any:

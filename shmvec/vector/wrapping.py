@@ -41,15 +41,16 @@ def wrapping_stepper(
 def wrap_session(session: Session, wrap: Wrap) -> None:
     """Wrap the envs for this session only. The worker keeps the unwrapped block for the next one."""
     if not isinstance(session.block, PythonBlock):
-        raise UsageError("a server's compiled envs cannot be wrapped; attach as ShmVectorEnv or Pool")
+        raise UsageError("a server's compiled or batched envs cannot be wrapped; attach as a Pool")
     bare = session.block
     unwrapped = dict(enumerate(bare.envs))
 
     def build(row: int) -> Any:
         return wrap(unwrapped.pop(row) if row in unwrapped else bare.rebuild(row))
 
-    factories = [functools.partial(build, row) for row in range(len(bare.envs))]
-    session.block = PythonBlock(factories, accelerate=bare.accelerate)
+    session.block = block = PythonBlock([functools.partial(build, row) for row in range(len(bare.envs))])
+    if bare.is_accelerated:
+        block.accelerate()
     session.block.attach(session.buffers)
 
 

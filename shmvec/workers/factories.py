@@ -52,10 +52,13 @@ def build_block(
     """Build the block of `envs`, calling `before(row)` ahead of each construction."""
     if maker := common_block_factory(factories):
         before(0)
-        return maker.make_block(envs)
-    return PythonBlock(
-        [functools.partial(build_as, *pair) for pair in zip(envs, factories, strict=True)], before, accelerate
-    )
+        block = maker.make_block(envs)
+    else:
+        builders = [functools.partial(build_as, *pair) for pair in zip(envs, factories, strict=True)]
+        block = PythonBlock(builders, before)
+    if accelerate and isinstance(block, PythonBlock):
+        block.accelerate()
+    return block
 
 
 def pack_registry(pack: Callable[[Any], bytes]) -> list[bytes]:

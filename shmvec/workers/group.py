@@ -22,7 +22,8 @@ from shmvec.ipc.spinner import SPIN_NS
 from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.workers import diagnosis, faults
 from shmvec.workers import protocol as p
-from shmvec.workers.link import SLICE_SECONDS, Common, InlineLink, Link
+from shmvec.workers.inline_link import InlineLink
+from shmvec.workers.link import SLICE_SECONDS, Common, Link
 from shmvec.workers.openmp import IdleThreads
 from shmvec.workers.protocol import DEPTH, DONE, FAN_OUT, ISSUED, ISSUED_AT, MAILED, QUEUE, RELAY, REQUEST
 from shmvec.workers.session import Session

@@ -16,7 +16,8 @@ from shmvec.pickling.codec import CopyCodec, ParentCodec
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
 from shmvec.workers.factories import Factory, build_block
-from shmvec.workers.link import InlineWiring, Wiring
+from shmvec.workers.inline_link import InlineWiring
+from shmvec.workers.link import Wiring
 from shmvec.workers.protocol import Line
 from shmvec.workers.session import Session
 

@@ -64,7 +64,7 @@ class PoolOptions(ShmVecEnvOptions, total=False):
             next step a rebuilt env reports reward 0, truncated and `info["restarted"]`.
         restart: What is rebuilt when an env raises in `step` or `reset`. With "worker", the default, it is
             the worker and all its envs. With "env" it is that env alone, which also counts against
-            `max_restarts`. Compiled envs and `WorkerSet` refuse "env".
+            `max_restarts`. Compiled and batched envs and `WorkerSet` refuse "env".
         worker_init: `worker_init(worker_index)` runs in each worker, and in each replacement, before its
             factories. With `num_workers=0` or `caller_steps` it runs in the caller, with index 0.
         accelerate: Run exact, faster versions of the stock wrappers and envs in each env's stack. True by

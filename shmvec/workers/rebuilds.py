@@ -31,7 +31,9 @@ def restart_seed(last_seed: int, env: int, generation: int) -> int:
 
 def enable(session: Session, most: int) -> None:
     if not isinstance(session.block, PythonBlock):
-        raise UsageError('compiled envs step together, so none can be rebuilt alone; use restart="worker"')
+        raise UsageError(
+            'batched and compiled envs step together, so none can be rebuilt alone; use restart="worker"'
+        )
     session.buffers.on_errors = session.state[_Rebuilder] = _Rebuilder(session, most)
 
 

@@ -21,8 +21,9 @@ from shmvec.pickling.codec import Codec, ParentCodec
 from shmvec.workers import faults
 from shmvec.workers.factories import Factory, check_factories, common_block_factory
 from shmvec.workers.handles import InlineWorker, ProcessWorker, WorkerKilled
+from shmvec.workers.inline_link import InlineWiring
 from shmvec.workers.launcher import Launcher
-from shmvec.workers.link import Common, InlineWiring, Link, Wiring
+from shmvec.workers.link import Common, Link, Wiring
 from shmvec.workers.options import Options, check_seconds, split_evenly
 
 #: How long a worker that is told to close may stay in its order, so that it is gone within 3 s.

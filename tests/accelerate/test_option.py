@@ -56,6 +56,11 @@ def test_stats_list_the_classes(build, accelerate):
     assert envs.stats()["accelerated"] == (sorted([*CONTROL, "PendulumEnv"]) if accelerate else [])
 
 
+def test_the_single_envs_of_a_batched_sync_vector_env_are_accelerated():
+    with shmvec.Pool(shmvec.batched(lambda n: gym.vector.SyncVectorEnv([probed] * n), 2), **FORKED) as pool:
+        assert pool.call("is_accelerated") == [True, True]
+
+
 def test_it_is_on_by_default_and_gives_the_results_of_a_serial_run():
     actions = np.random.default_rng(0).normal(0, 2, (70, 2, 1)).astype(np.float32)
     runs = []
