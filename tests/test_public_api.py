@@ -24,10 +24,8 @@ INTERNAL = {
 
 
 def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature(
-        [each.replace(annotation=each.empty) for each in parameters if each.name[0] != "_"]
-    )
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name[0] != "_"]
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     return re.sub(r" at 0x\w+|(?<=<class 'shmvec)[\w.]+(?=\.)", "", str(bare))  # Modules are private.
 
 
@@ -46,7 +44,8 @@ def members(name, cls):
     bases = [base for base in cls.__mro__[1:-1] if base not in ours or base.__name__ in shmvec.__all__]
     yield f"class {name}({', '.join(base.__name__ for base in bases)})"
     if hasattr(cls, "_fields") or dataclasses.is_dataclass(cls):
-        yield f"{name} fields: {', '.join(each for each in inspect.signature(cls).parameters if each[0] != '_')}"
+        fields = [each for each in inspect.signature(cls).parameters if each[0] != "_"]
+        yield f"{name} fields: {', '.join(fields)}"
     for member, value in public_members(cls):
         yield f"{name}.{member}{signature(value) if callable(value) else ''}"
 

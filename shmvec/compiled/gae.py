@@ -43,7 +43,8 @@ def gae(
     gamma, lam = check_discount("gamma", gamma), check_discount("lam", lam)
     rewards, values = as_array(rewards), as_array(values)
     if len(shape := rewards.shape) != 2:
-        raise ValueError(f"rewards must be [T, N], but has shape {shape}; for one env, use rewards[:, None]")
+        fix = "for one env, use rewards[:, None]" if len(shape) == 1 else "call it once for each agent"
+        raise ValueError(f"rewards must be [T, N], but has shape {shape}; {fix}")
     dtype = np.float64 if values.dtype == np.float64 else np.float32
     advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
     _sweep(

@@ -127,7 +127,7 @@ class RolloutBuilder:
         """Once every step has been received. `lend(leaf)` gives observations [T, N, ...] from the ring."""
         ring, observations, agents = self._ring, self.observations, self.settings.agents
         is_first, restarted, alive = ring.terminated | ring.truncated, self._restarted, None
-        (infos, info_forms), ended = self._infos.finish(), is_first[1:]
+        (infos, info_forms), ended = self._infos.finish(bool(is_first[1:].any())), is_first[1:]
         next_infos = self._source.info.merged(ALL)
         next_infos = deepcopy(next_infos) if self._source.info.pickled else next_infos
         steps, env_ids = ends = _index_of(ended)

@@ -1,5 +1,6 @@
 """The infos that a rollout keeps for every step, as arrays [T, N, ...]."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -30,7 +31,7 @@ class InfoArrays:
             if key in infos:
                 self._store((), key, infos[key], infos[mask_key], cell)
 
-    def finish(self) -> tuple[dict[Any, Any], Forms]:
+    def finish(self, any_ended: bool) -> tuple[dict[Any, Any], Forms]:
         """The nested arrays and their forms. A key that no env gave has zeros and a false mask, so that a
         learner's code need not ask whether it is there."""
         if not self._keys:
@@ -44,6 +45,12 @@ class InfoArrays:
                 blanks[path] = arrays[path] if path in arrays else arrays.blank(shape, dtype)
         for key, mask_key in self._keys:
             if key not in given:
+                if any_ended:  # Many keys come only at the end of an episode.
+                    warnings.warn(
+                        f"no env has given the info {key!r} so far, although episodes have ended; check its "
+                        "spelling in info_keys",
+                        stacklevel=1,
+                    )
                 blanks[key,], blanks[mask_key,] = (arrays.blank((), np.dtype(kind)) for kind in (float, bool))
         return blanks.nested(), {path: forms[path] for path in blanks if path in forms}
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from gymnasium import Space
@@ -50,6 +50,9 @@ class OtherClassOptions(ShmVectorEnvOptions, total=False):
     groups: int
     context: bool
     normalizer: Any
+    info_keys: Iterable[Any]
+    frame_stack: int | None
+    device: Any
 
 
 @overload

@@ -61,7 +61,7 @@ class EnvOwner(StepperOwner):
     def _apply(self, function: Callable[..., Any], args: Any, env_ids: EnvIds, key: Any = None) -> list[Any]:
         selection = self._stepper.select(env_ids)
         count = self._stepper.num_envs if selection is None else len(selection.env_ids)
-        return self._stepper.apply(function, [args] * count, selection, key=key)
+        return self._stepper.calls.apply(function, [args] * count, selection, key=key)
 
 
 class Pool(EnvOwner):
@@ -124,7 +124,7 @@ class Pool(EnvOwner):
         self._ready.discard(seed, options, selection)
         batch = self._batch(self._stepper.reset(seed, options, selection), selection)
         if keep_options:
-            self._stepper.keep_options(options, selection)
+            self._stepper.calls.keep_options(options, selection)
         return batch
 
     @exclusive

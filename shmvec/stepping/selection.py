@@ -58,6 +58,19 @@ def _checked(env_ids: Any, num_envs: int) -> Array:
     return ids.astype(np.int64, copy=False)
 
 
+def pick(column: Any, positions: Array) -> list[Any]:
+    """The entries of a caller's argument that belong to a share."""
+    return [column[position] for position in positions.tolist()]
+
+
+def spread_options(options: Any, count: int) -> Sequence[Any]:
+    if not isinstance(options, list | tuple):
+        return [options] * count
+    if len(options) != count:
+        raise ValueError(f"options has {len(options)} entries, but {count} envs are to be reset")
+    return options
+
+
 class Selector:
     def __init__(self, splits: Sequence[range]) -> None:
         self._splits = splits

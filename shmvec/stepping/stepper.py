@@ -20,8 +20,9 @@ from shmvec.envs.spaces import common_tree
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.ipc.process import Child
+from shmvec.stepping.calls import EnvCalls
 from shmvec.stepping.results import ALL, SCRATCH, InfoStyle, Result, ResultReader, Tables, merged_infos
-from shmvec.stepping.selection import Seeds, Selection, Selector, Share
+from shmvec.stepping.selection import Seeds, Selection, Selector, Share, pick, spread_options
 from shmvec.workers import protocol as p
 from shmvec.workers import rebuilds
 from shmvec.workers.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
@@ -88,6 +89,7 @@ class Stepper:
         self._finalizer = weakref.finalize(self, close_unless_busy, *self.gate)
         self._fork_guard = ForkGuard(self.group)
         self.selector = Selector(self.splits)
+        self.calls = EnvCalls(self.gate, self.selector, self.options.restart == "env")
         self._ring_ids = itertools.count()
         self._unread: StepTicket | None = None  # The last ticket of `step` or `reset`, until it is read.
         try:
@@ -254,58 +256,11 @@ class Stepper:
         """Raise what a reset with these arguments would, for a caller that has something to give up first."""
         env_ids = (selection or self.selector.everything).env_ids
         self._seeds.spread(seed, env_ids)
-        _spread_options(options, len(env_ids))
+        spread_options(options, len(env_ids))
 
     def select(self, env_ids: Any, pieces: int = 1) -> Selection | None:
         """Check `env_ids`. None stands for all envs in order."""
         return None if env_ids is None else self.selector.select(env_ids, pieces)
-
-    @exclusive
-    def apply(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Sequence[Any]],
-        selection: Selection | None = None,
-        *,
-        key: Hashable = None,
-    ) -> list[Any]:
-        """`function(env, *args[i])` for the i-th selected env. With a `key`, it is repeated on the
-        replacement of an env, until a later call on that env has the same key."""
-        return self.finish_apply(self.start_apply(function, args, selection, key=key), selection)
-
-    @exclusive
-    def start_apply(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Sequence[Any]],
-        selection: Selection | None = None,
-        *,
-        key: Hashable = None,
-    ) -> Ticket:
-        if key is not None and self.options.restart == "env":
-            return self._submit_per_env(rebuilds.apply_and_keep, (key, function), args, selection, key)
-        return self._submit_per_env(Session.apply, (function,), args, selection, key)
-
-    @exclusive
-    def finish_apply(
-        self, ticket: Ticket, selection: Selection | None = None, timeout: float = math.inf
-    ) -> list[Any]:
-        self.group.wait(ticket, timeout)
-        env_ids, shares, _ = selection or self.selector.everything
-        results: list[Any] = [None] * len(env_ids)
-        for share, values in zip(shares, self.group.results([ticket]), strict=True):
-            for position, value in zip(share.positions.tolist(), values, strict=True):
-                results[position] = value
-        return results
-
-    @exclusive
-    def keep_options(self, options: Any, selection: Selection | None = None) -> None:
-        """Pass `options` to the automatic resets of these envs from now on."""
-        each = _spread_options(options, len((selection or self.selector.everything).env_ids))
-        self.group.wait(
-            ticket := self._submit_per_env(Session.keep_options, (), each, selection, Session.keep_options)
-        )
-        self.group.results([ticket])
 
     @exclusive
     def broadcast(
@@ -411,7 +366,7 @@ class Stepper:
 
     def _attach_actions(self, ticket: StepTicket, shares: Sequence[Share], pickled: dict[int, Any]) -> None:
         self._attach(
-            ticket, shares, lambda at: {index: _pick(column, at) for index, column in pickled.items()}
+            ticket, shares, lambda at: {index: pick(column, at) for index, column in pickled.items()}
         )
 
     def _reset_arguments(
@@ -419,53 +374,24 @@ class Stepper:
     ) -> Callable[[StepTicket, Sequence[Share]], None]:
         """Check them. Returns the function that gives a ticket those of its shares."""
         env_ids = (selection or self.selector.everything).env_ids
-        seeds, each = self._seeds.spread(seed, env_ids), _spread_options(options, len(env_ids))
+        seeds, each = self._seeds.spread(seed, env_ids), spread_options(options, len(env_ids))
         if mask is not None:
             seeds = [seed if chosen else None for seed, chosen in zip(seeds, mask, strict=True)]
         self._drop_unread()
 
-        def pick(at: Array) -> Any:
-            return _pick(seeds, at), _pick(each, at), None if mask is None else mask[at].tolist()
+        def arguments(at: Array) -> Any:
+            return pick(seeds, at), pick(each, at), None if mask is None else mask[at].tolist()
 
         def attach(ticket: StepTicket, shares: Sequence[Share]) -> None:
             if seed is not None or options is not None or mask is not None:
-                self._attach(ticket, shares, pick)
+                self._attach(ticket, shares, arguments)
             for share in shares:
-                self._seeds.note(_pick(seeds, share.positions), share.env_ids)
+                self._seeds.note(pick(seeds, share.positions), share.env_ids)
 
         return attach
 
-    def _attach(self, ticket: StepTicket, shares: Sequence[Share], pick: Callable[[Array], Any]) -> None:
-        """Give each worker a request, which `pick` makes from the positions of its envs."""
+    def _attach(self, ticket: StepTicket, shares: Sequence[Share], make: Callable[[Array], Any]) -> None:
+        """Give each worker a request, which `make` makes from the positions of its envs."""
         links = self.group.links
-        ticket.requests = {s.worker: Request(links[s.worker].codec.dumps(pick(s.positions))) for s in shares}
+        ticket.requests = {s.worker: Request(links[s.worker].codec.dumps(make(s.positions))) for s in shares}
         ticket.order = ticket.order & ~p.RELAY | p.REQUEST
-
-    def _submit_per_env(
-        self,
-        method: Callable[..., Any],
-        common: tuple[Any, ...],
-        each: Sequence[Any],
-        selection: Selection | None,
-        key: Hashable,
-    ) -> Ticket:
-        requests = {}
-        for worker, env_ids, positions, *_ in (selection or self.selector.everything).shares:
-            rows = (env_ids - self.splits[worker].start).tolist()
-            keys = () if key is None else [(key, row) for row in rows]
-            requests[worker] = self.group.request(
-                worker, method, rows, *common, _pick(each, positions), keys=keys
-            )
-        return self.group.submit(requests)
-
-
-def _pick(column: Any, positions: Array) -> list[Any]:
-    return [column[position] for position in positions.tolist()]
-
-
-def _spread_options(options: Any, count: int) -> Sequence[Any]:
-    if not isinstance(options, list | tuple):
-        return [options] * count
-    if len(options) != count:
-        raise ValueError(f"options has {len(options)} entries, but {count} envs are to be reset")
-    return options

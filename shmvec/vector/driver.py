@@ -70,7 +70,9 @@ class Driver(StepperOwner):
         )
         self.length = stepper.num_envs
         try:
-            self._spaces = stepper.apply(specs_of if attached else spaces_of, [()], stepper.select(0))[0]
+            self._spaces = stepper.calls.apply(specs_of if attached else spaces_of, [()], stepper.select(0))[
+                0
+            ]
         except BaseException:
             stepper.close()
             raise

@@ -104,7 +104,7 @@ class Games:
         """With `final`, an env whose episode the last step cut short gives the state before its reset."""
         states = self._states.call()
         if not self._gives_final_states and self.stepper.autoreset_mode == SAME_STEP:
-            self.stepper.apply(give_final_state, [()] * self.num_envs, key=give_final_state)
+            self.stepper.calls.apply(give_final_state, [()] * self.num_envs, key=give_final_state)
             self._gives_final_states = True
         for env, info in self._cut.items() if final else ():
             if FINAL_STATE not in info:
@@ -122,7 +122,7 @@ class Games:
         self._states.forget()
         selection = self.stepper.select(env_ids)
         count = self.num_envs if selection is None else len(selection.env_ids)
-        return self.stepper.apply(on_parallel_env, [(function, *args)] * count, selection, key=key)
+        return self.stepper.calls.apply(on_parallel_env, [(function, *args)] * count, selection, key=key)
 
     def close(self) -> None:
         self.stepper.close()
@@ -138,7 +138,7 @@ class Games:
         return self._round(result)
 
     def _common_agents(self) -> list[Any]:
-        lists: list[list[Any]] = self.stepper.apply(access.get, [("possible_agents",)] * self.num_envs)
+        lists: list[list[Any]] = self.stepper.calls.apply(access.get, [("possible_agents",)] * self.num_envs)
         for env, agents in enumerate(lists):
             if agents != lists[0]:
                 raise ShmvecError(

@@ -76,7 +76,7 @@ class Prefetcher:
             layout, arena = self._table
             if arena["fits"].all():
                 return list(arena["answers"].tolist() if layout.kind is list else arena["answers"].copy())
-        answers = stepper.apply(access.call, [(self.method, (), {})] * stepper.num_envs)
+        answers = stepper.calls.apply(access.call, [(self.method, (), {})] * stepper.num_envs)
         if self._table is None and (found := _Layout.of(answers[0])):
             arena = found.arena(stepper.num_envs)
             setup = self.method, found, stepper.num_envs

@@ -172,7 +172,7 @@ class ShmVecEnv(StepperVecEnv):
         results: dict[int, Any] = {}
         for positions in rounds.values():
             selection = self._stepper.select([rows[position] for position in positions])
-            values = self._stepper.apply(function, [args] * len(positions), selection, key=key)
+            values = self._stepper.calls.apply(function, [args] * len(positions), selection, key=key)
             results.update(zip(positions, values, strict=True))
         return [results[position] for position in range(len(rows))]
 

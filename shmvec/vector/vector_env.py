@@ -239,7 +239,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             *args, **kwargs: The arguments of a method, the same for each env. They must be picklable.
         """
         self._require_idle("call")
-        return tuple(self._stepper.finish_apply(self._start_call(name, args, kwargs)))
+        return tuple(self._stepper.calls.finish_apply(self._start_call(name, args, kwargs)))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Start a call, whose results come from `call_wait`.
@@ -258,7 +258,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
                 next call waits for them and drops their result.
         """
         ticket, seconds = self._take(AsyncState.WAITING_CALL, timeout)
-        return tuple(self._stepper.finish_apply(ticket, timeout=seconds))
+        return tuple(self._stepper.calls.finish_apply(ticket, timeout=seconds))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """A tuple with a copy of each env's attribute.
@@ -283,7 +283,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"set_attr got {len(values)} values for {self.num_envs} envs; pass one for each")
-        self._stepper.apply(set_attribute, [(name, value) for value in values], key=name)
+        self._stepper.calls.apply(set_attribute, [(name, value) for value in values], key=name)
 
     def render(self) -> tuple[Any, ...]:
         """A tuple with what each env's `render` returns."""
@@ -356,7 +356,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
     def _start_call(self, name: str, args: Any, kwargs: Any) -> Any:
         if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
             raise ValueError(f"{name!r} cannot go through call(); use the vector env's own method")
-        return self._stepper.start_apply(access.call_or_get, [(name, args, kwargs)] * self.num_envs)
+        return self._stepper.calls.start_apply(access.call_or_get, [(name, args, kwargs)] * self.num_envs)
 
 
 def _check_observation_mode(mode: Any) -> None:

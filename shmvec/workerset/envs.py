@@ -102,7 +102,7 @@ class WorkerEnvs:
         return Step(outcomes, views, [] if finals is None else finals.positions, infos)
 
     def apply(self, function: Callable[..., Any], with_context: bool) -> list[Any]:
-        return self.stepper.apply(_apply, [(function, with_context)] * self.count)
+        return self.stepper.calls.apply(_apply, [(function, with_context)] * self.count)
 
     def _views(self, obs: Any, infos: list[dict[Any, Any]]) -> dict[Hashable, View]:
         # A copy, since fragments and callbacks get the same infos and may change them.

@@ -32,7 +32,7 @@ def test_steps_are_right_and_tokens_do_not_pile_up(most, monkeypatch):
             assert max(tokens_left(pool)) <= (most + DEPTH if most else 2)
 
         for env in range(2):
-            pool._stepper.apply(wait_until_the_caller_sleeps, [()], pool._stepper.select([env]))
+            pool._stepper.calls.apply(wait_until_the_caller_sleeps, [()], pool._stepper.select([env]))
         assert eventually(lambda: max(tokens_left(pool)) <= 1)  # That of the call itself may be left.
 
 
