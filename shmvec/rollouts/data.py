@@ -129,6 +129,8 @@ class Rollout:
 class PolicyContext(NamedTuple):
     """The second argument of a policy that acts for n envs. It may keep or change all of it.
 
+    `EpisodeSampler` gives one without the batch axis. In a `WorkerSet`, each agent of an env has an id.
+
     Attributes:
         env_ids: int64 [n]: the env of each row.
         is_first: bool [n]: the observation begins an episode, so recurrent state should be cleared.

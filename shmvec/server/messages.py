@@ -37,6 +37,7 @@ HANDLERS = {
     "as_embodied": "shmvec.envs.embodied:as_embodied",
     "embodied_specs": "shmvec.envs.embodied:specs_of",
     "on_parallel_env": "shmvec.envs.multi_agent:on_parallel_env",
+    "give_final_state": "shmvec.envs.multi_agent:give_final_state",
     "prefetch": "shmvec.vector.prefetch:_start",
     "trace": "shmvec.stepping.trace:_join",
 }

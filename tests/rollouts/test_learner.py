@@ -227,3 +227,11 @@ def test_a_normalisers_keys_are_saved(tmp_path):
     for keys, error in ("x", TypeError), ([], ValueError):
         with pytest.raises(error, match="keys"):
             Normalizer(keys=keys)
+
+
+def test_an_info_key_that_never_comes_is_named_once_episodes_have_ended():
+    with RolloutCollector(counters(2, length=3), 2, info_keys=["sucess"], num_workers=0) as collector:
+        with warnings.catch_warnings(action="error"):
+            collector.collect(zeros)
+        with pytest.warns(UserWarning, match="no env has given the info 'sucess'"):
+            collector.collect(zeros)
