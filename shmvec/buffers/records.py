@@ -53,14 +53,8 @@ class RecordWriter:
         self._memory = data.reshape(-1).data
         self._flat: dict[tuple[Any, ...], tuple[Schema, _Shortcut]] = {}
         self._shortcuts: list[_Shortcut] = [(0, [])] * len(ids)  # For the last flat dict of each row.
-        self._zeros = bytes(ids.nbytes)
         self._columns: dict[Form, tuple[int, Any]] = {}  # The schema's id, and its `_views`.
         self._last_columns: tuple[int, Any] = 0, []
-
-    def clear(self) -> None:
-        """Record empty dicts for all. Not writing what is there leaves the cache line with its readers."""
-        if self._id_words.tobytes() != self._zeros:
-            self.ids.fill(0)
 
     def write(self, row: int, value: Any) -> None:
         """Record `value` as it is now: the env may change it afterwards."""

@@ -97,6 +97,7 @@ class PythonBlock:
     def attach(self, buffers: BlockBuffers) -> None:
         self._buffers = buffers
         self._kept_options: dict[int, Any] = {}
+        self._has_infos = True  # Whether the table may hold any.
         # What a step does to each env. A reset that is due takes the place of the env's own method,
         # so the loop has nothing to test.
         self._steps = [env.step for env in self.envs]
@@ -221,8 +222,11 @@ class PythonBlock:
         out.store_obs(rows, observations)
         out.store_outcomes(rows, self._rewards, endings)
         if whole and infos == self._no_infos:
-            buffers.info.clear()
+            if self._has_infos:
+                buffers.info.ids.fill(0)
+                self._has_infos = False
         else:
+            self._has_infos = True
             for info in infos:
                 if type(info) is not dict:
                     infos = for_each_env(_as_dict, rows, infos)
