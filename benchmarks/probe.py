@@ -4,6 +4,7 @@ Each line of input is a JSON list: the name of a function here and its arguments
 result.
 """
 
+import importlib.util
 import json
 import logging
 import os
@@ -17,7 +18,15 @@ import psutil
 
 import shmvec
 from benchmarks.workloads import WORKLOADS, Synthetic
-from shmvec.bench.contenders import VectorContender
+
+if importlib.util.find_spec("shmvec.bench"):
+    from shmvec.bench.contenders import VectorContender
+
+    TRANSPORT_ONLY = {"accelerate": False}
+else:  # Release 0.1.0.
+    from shmvec.cli.contenders import VectorContender
+
+    TRANSPORT_ONLY = {}
 
 CARTPOLE = WORKLOADS["cartpole"]
 contenders = {}
@@ -26,7 +35,7 @@ contenders = {}
 def turn(workload, seconds):
     """The steps taken and the seconds that they took."""
     if workload not in contenders:
-        contenders[workload] = VectorContender(shmvec.ShmVectorEnv(WORKLOADS[workload].fns))
+        contenders[workload] = VectorContender(shmvec.ShmVectorEnv(WORKLOADS[workload].fns, **TRANSPORT_ONLY))
     result = contenders[workload](seconds)
     return result.steps, result.seconds
 

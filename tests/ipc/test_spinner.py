@@ -25,5 +25,5 @@ def test_only_a_rival_stops_the_spinning_and_only_for_a_while(late, every, rests
 def test_a_spin_ends_with_or_without_its_counter():
     words = memoryview(bytearray(16)).cast("q")
     words[0] = 4
-    assert spinner.Spinner().until(words, 0, 4)
-    assert not spinner.Spinner().until(words, 0, 5)
+    assert spinner.Spinner().until(words, 0, 3) == 4
+    assert spinner.Spinner().until(words, 0, 5) == 4
