@@ -60,7 +60,6 @@ class RolloutBuilder:
         #: By step and first env: the envs that were truncated, and each leaf of their final observations.
         self._finals: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
         self._last_infos: dict[tuple[int, int], dict[Any, Any]] = {}  # By step and env, unless empty.
-        self._is_array = self.observations.is_array
         self._only_ends_matter = not (self._info_keys or self.observations.pickled or scaling)
         self._schemas, self._schemas_seen, self._every_end_matters = source.schemas, -1, True
 
@@ -83,8 +82,6 @@ class RolloutBuilder:
 
     def observe(self, turn: Turn) -> Any:
         """A copy of the group's observations, for the policy to keep."""
-        if self._is_array:
-            return turn.obs.copy()
         return self.observations.show(turn.cell, turn.t, turn.group.env_ids)
 
     def context(self, cell: Cell, env_ids: Array, infos: dict[Any, Any] | None = None) -> PolicyContext:
@@ -127,11 +124,11 @@ class RolloutBuilder:
         """Once every step has been received. `lend(leaf)` gives observations [T, N, ...] from the ring."""
         ring, observations, agents = self._ring, self.observations, self.settings.agents
         is_first, restarted, alive = ring.terminated | ring.truncated, self._restarted, None
-        (infos, info_forms), ended = self._infos.finish(bool(is_first[1:].any())), is_first[1:]
+        (infos, info_forms), ended = self._infos.finish(1 in is_first[1:].tobytes()), is_first[1:]
         next_infos = self._source.info.merged(ALL)
         next_infos = deepcopy(next_infos) if self._source.info.pickled else next_infos
         steps, env_ids = ends = _index_of(ended)
-        whole = ~restarted[ends] if restarted.any() else ALL
+        whole = ~restarted[ends] if 1 in restarted.tobytes() else ALL
         steps, env_ids = steps[whole], env_ids[whole]
         last_infos = [
             self._last_infos.get(at) or {}
@@ -235,4 +232,4 @@ class RolloutBuilder:
 
 def _index_of(mask: Array) -> tuple[Array, Array]:
     """As `nonzero`, whose results are strided."""
-    return np.divmod(np.flatnonzero(mask), mask.shape[1])
+    return np.divmod(mask.ravel().nonzero()[0], mask.shape[1])

@@ -21,9 +21,8 @@ class Episodes(NamedTuple):
         steps, env_ids = ends
         total, began = self.returns.copy(), -self.lengths
         returns, starts = np.empty((len(steps), *total.shape[1:])), np.empty(len(steps), np.int64)
-        edges = steps.searchsorted(np.arange(len(rewards) + 1))
-        bounds, start = edges.tolist(), 0
-        for t in np.flatnonzero(np.diff(edges)).tolist():
+        bounds, start = steps.searchsorted(np.arange(len(rewards) + 1)).tolist(), 0
+        for t in [t for t in range(len(rewards)) if bounds[t] != bounds[t + 1]]:
             _add_in_order(total, rewards[start : t + 1])
             start, first, last = t + 1, bounds[t], bounds[t + 1]
             envs = env_ids[first:last]

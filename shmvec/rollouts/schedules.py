@@ -28,6 +28,7 @@ class Schedule:
 
     def __init__(self, stepper: Stepper, ring: RolloutRing, builder: RolloutBuilder) -> None:
         self._stepper, self.ring, self.builder = stepper, ring, builder
+        self._wait = stepper.group.wait
         self.is_over = False  #: Whether the collector has finished or dropped the rollout.
         #: If set, it is called while waiting, and may raise to stop the rollout.
         self.check: Callable[[], None] | None = None
@@ -51,12 +52,11 @@ class Schedule:
 
     def _receive(self, turn: Turn, ticket: StepTicket) -> None:
         """Wait for the group's last step, and give it to the builder."""
-        stepper = self._stepper
         if self.check is not None:
             self._wait_checking(ticket, self.check)
-        stepper.group.wait(ticket)
+        self._wait(ticket)
         if ticket.replies is not None:
-            stepper.take_in(ticket)
+            self._stepper.take_in(ticket)
         if ticket.failed:  # `take_in` raises that only once, and the rows are half written.
             raise ShmvecError("an interrupt cut a step of this rollout short; reset the envs")
         self.builder.receive(turn)
@@ -79,12 +79,13 @@ class InTurn(Schedule):
     def run(self, policy: Policy, context: bool) -> None:
         builder, sent, turns = self.builder, self._sent, self.ring.turns
         outputs, prepare, send = builder.outputs, self._stepper.prepare_step, self._stepper.group.send
+        is_array = builder.observations.is_array
         if not self.has_stepped():
             outputs.clear()
         for turn in turns[len(sent) : -self._groups]:
             if turn.t:
                 self._receive(turn, sent[turn.previous])
-            obs = builder.observe(turn)
+            obs = turn.obs.copy() if is_array else builder.observe(turn)
             output = policy(obs, builder.context(turn.cell, turn.group.env_ids)) if context else policy(obs)
             del obs  # So that the next batch, which may be megabytes, can take its memory.
             if self.is_over:

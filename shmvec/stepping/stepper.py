@@ -195,9 +195,9 @@ class Stepper:
         if self._unread is not None:
             self._drop_unread()
         if selection is None:
-            action_format, pickled = self._actions.write_usual(actions), None
-            if action_format is None:
-                action_format, pickled = self._actions.write(actions, ALL, self.num_envs)
+            if (action_format := self._actions.write_usual(actions)) is not None:
+                return self._ticket(STEP | action_format << FORMAT, None, into)
+            action_format, pickled = self._actions.write(actions, ALL, self.num_envs)
         else:
             action_format, pickled = self._actions.write(actions, selection.env_ids, len(selection.env_ids))
         ticket = self._ticket(STEP | action_format << FORMAT, selection, into)

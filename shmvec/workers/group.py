@@ -160,14 +160,16 @@ class WorkerGroup:
         """Start a ticket, and `others` after it: all of them, or none if an interrupt comes first."""
         if self._sending is not None or self._troubled:
             self.resume()
+        links = self.links
         if ticket.number >= self._idle_threads.due:
-            self._idle_threads.release(ticket.number, self.links)
+            self._idle_threads.release(ticket.number, links)
         self._others = others
         self._sending = ticket  # The commit.
-        links, now = self.links, perf_counter_ns()
+        now = perf_counter_ns()
         while True:
             ticket.sent = True
-            order, number = ticket.order, ticket.number
+            order = ticket.order
+            number = ticket.number
             for worker in ticket.workers:
                 link = links[worker]
                 words = link.words
@@ -209,7 +211,8 @@ class WorkerGroup:
         """Wait until a ticket is done. After a timeout it goes on, and can be waited for again."""
         if self._sending is not None or self._troubled:
             self.resume()
-        number, waited = ticket.number, None if timeout == inf else Stopwatch()
+        number = ticket.number
+        waited = None if timeout == inf else Stopwatch()
         for worker in ticket.workers:
             link = self.links[worker]
             words = link.words

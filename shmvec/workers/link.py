@@ -71,6 +71,9 @@ def read_word(words: memoryview, index: int, target: int) -> int:
 class Link:
     """The queue, the waiting and the mail of one worker."""
 
+    # What every step touches lies together, since with many workers each link comes from memory.
+    __slots__ = "__dict__", "done", "quiet_at", "room", "spin", "wake", "words"
+
     def __init__(self, worker: int, common: Common) -> None:
         self.worker, self.codec = worker, common.codec
         self.words = memoryview(bytearray(p.CONTROL_BYTES)).cast("q")
