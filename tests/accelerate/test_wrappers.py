@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
+import time
 import warnings
 
 import gymnasium as gym
@@ -223,3 +224,15 @@ def test_a_clipping_function_sees_its_variables_change():
     twins.run(2)
     limit = 98
     assert twins.step(np.zeros(2))[1] == 98
+
+
+def test_a_clipping_function_may_import_and_warn():
+    """C code, such as `time.strptime`, imports through the globals of the function that calls it."""
+
+    def transform(value, parse=time.strptime):
+        return np.clip(value / 0 + parse("7", "%H")[3], 0, 1)
+
+    twins = Twins(
+        lambda: gym.wrappers.TransformObservation(pendulum(), transform, None), ["TransformObservation"]
+    )
+    assert isinstance(twins.reset(seed=0), tuple)
