@@ -38,7 +38,9 @@ def _transform(layer: Any, beneath: list[Any], above: list[Any]) -> Methods | No
     if type(given) is not FunctionType or not _only_clips(given):
         return None
     code, scope, alias = given.__code__, given.__globals__, given.__code__.co_names[0]
-    own_scope = {"__name__": scope.get("__name__"), "__builtins__": given.__builtins__, alias: _NUMPY}
+    own_scope = {name: scope[name] for name in ("__name__", "__builtins__") if name in scope} | {
+        alias: _NUMPY
+    }
     fast = FunctionType(code, own_scope, given.__name__, given.__defaults__, given.__closure__)
     fast.__kwdefaults__ = given.__kwdefaults__
 
