@@ -232,7 +232,5 @@ def test_a_clipping_function_may_import_and_warn():
     def transform(value, parse=time.strptime):
         return np.clip(value / 0 + parse("7", "%H")[3], 0, 1)
 
-    twins = Twins(
-        lambda: gym.wrappers.TransformObservation(pendulum(), transform, None), ["TransformObservation"]
-    )
+    twins = Twins(lambda: stacks.transform_observation(pendulum(), transform), ["TransformObservation"])
     assert isinstance(twins.reset(seed=0), tuple)
