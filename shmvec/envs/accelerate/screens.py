@@ -6,28 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.envs.accelerate import episodes
 from shmvec.envs.accelerate.known import Known
 
 _SB3 = "stable_baselines3.common"
-_WRAPPER_STEP = "gymnasium.core:Wrapper.step"
 
 EMULATORS = [
     Known("ale_py.env:AtariEnv", ["step", "_get_obs", "_get_info"], ["37a42ab517b3"]),
     Known("shimmy.atari_env:AtariEnv", ["step", "_get_obs", "_get_info"], ["252eb15f1c3c"]),
 ]
 #: These read the observations of their first steps only.
-CHECKERS = [
-    Known("gymnasium.wrappers.common:PassiveEnvChecker", ["step"], ["1a7b56dcc4f9"]),
-    Known("gymnasium.wrappers.env_checker:PassiveEnvChecker", ["step"], ["53d700dae02d"]),
-]
+CHECKERS = [episodes.CHECKER, episodes.OLD_CHECKER]
 #: Wrappers whose `step` hands on the observation, and neither reads nor keeps it.
 RELAYS = [
-    Known("gymnasium.wrappers.common:OrderEnforcing", ["step", _WRAPPER_STEP], ["8f7721bc8d75"]),
-    Known("gymnasium.wrappers.common:RecordEpisodeStatistics", ["step", _WRAPPER_STEP], ["5c95a031ff6d"]),
-    Known("gymnasium.wrappers.common:TimeLimit", ["step"], ["c380e3a27129"]),
-    Known("gymnasium.wrappers.order_enforcing:OrderEnforcing", ["step"], ["334cef96abba"]),
-    Known("gymnasium.wrappers.record_episode_statistics:RecordEpisodeStatistics", ["step"], ["07ad2fe154b6"]),
-    Known("gymnasium.wrappers.time_limit:TimeLimit", ["step"], ["804d676bad12"]),
+    episodes.ORDER,
+    episodes.STATISTICS,
+    episodes.LIMIT,
+    episodes.OLD_ORDER,
+    episodes.OLD_STATISTICS,
+    episodes.OLD_LIMIT,
     Known(f"{_SB3}.atari_wrappers:ClipRewardEnv", ["step", "reward"], ["80dd46589e1f"]),
     Known(f"{_SB3}.atari_wrappers:EpisodicLifeEnv", ["step"], ["0ae81d8dd512"]),
     Known(f"{_SB3}.atari_wrappers:FireResetEnv", ["step"], ["304338c60c07"]),
