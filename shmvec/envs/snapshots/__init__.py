@@ -1,0 +1,9 @@
+"""The exact state of one env and its wrappers, as bytes.
+
+`stack.py` has the contract, `graph.py` pickles what the layers hold, and `kinds.py` says what is state.
+"""
+
+from shmvec.envs.snapshots.kinds import CannotSave
+from shmvec.envs.snapshots.stack import libraries, loader, save
+
+__all__ = ["CannotSave", "libraries", "loader", "save"]
