@@ -72,6 +72,7 @@ class BlockBuffers:
     on_reset: Callable[[int, int], None] | None = None
     #: Called with exceptions by row and the phase that raised. It rebuilds the envs or raises `EnvsFailed`.
     on_errors: Callable[[Mapping[int, BaseException], str], None] | None = None
+    first_env: int = 0  #: What the caller calls row 0. Each of a server's trainers has its own numbering.
 
 
 class SlotView:

@@ -303,6 +303,7 @@ class Session:
         running = self.words[RUNNING : RUNNING + 1]
         self.buffers = BlockBuffers(*trees, mode, info, final_info, final_obs, reward_is_float32, running)
         self._pickled = [info.pickled, final_info.pickled, final_obs.pickled, self.buffers.pickled_obs]
+        self.buffers.first_env = self.envs.start
         self.block.attach(self.buffers)
 
     def add_ring(self, ring: int, depth: int) -> None:

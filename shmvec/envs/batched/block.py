@@ -44,7 +44,7 @@ class BatchedBlock:
                 f"{shard.mode}, which cannot be turned into {mode} exactly. Build it with the mode {mode}, "
                 f'or pass autoreset_mode="{shard.mode}" to ShmVectorEnv or Pool.'
             )
-        self._buffers = buffers
+        self._buffers, shard.first = buffers, buffers.first_env
         self._ended: set[int] = set()  # Under Disabled, the envs that must be reset before they step.
         #: The envs whose next step is a reset, and whether that reports a restart.
         self._due: dict[int, bool] = {}
