@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import time
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ def _readings(name: str | None, interval: float, *, lasting: bool) -> Iterator[l
     while True:
         time.sleep(interval if before or lasting else 0)
         now = _look(name, lasting)
-        yield [with_rates(status, before.get(key)) for key, status in now.items()]
+        yield [with_leases(with_rates(status, before.get(key))) for key, status in now.items()]
         before = now
 
 
@@ -93,6 +94,22 @@ def with_rates(now: Status, before: Status | None) -> Status:
     return kept | totals | {"state": state, "workers": workers}
 
 
+def with_leases(status: Status) -> Status:
+    """Add how many envs are free, and where each worker's begin."""
+    if "error" in status:
+        return status
+    workers = status["workers"]
+    whole = {"num_envs": status["num_envs"], "workers": [*range(len(workers))]}
+    # Release 0.1.0 names only its one trainer.
+    trainers = status.get("trainers", [status["trainer"] | whole] if status["trainer"] else [])
+    starts = itertools.accumulate((worker["envs"] for worker in workers), initial=0)
+    return status | {
+        "trainers": trainers,
+        "free_envs": status["num_envs"] - sum(trainer["num_envs"] for trainer in trainers),
+        "workers": [worker | {"first_env": start} for worker, start in zip(workers, starts, strict=False)],
+    }
+
+
 def _view(servers: list[Status], name: str | None) -> RenderableType:
     if not servers:
         return Text(f"no servers are running in {folder.location()}")
@@ -105,9 +122,12 @@ def _view(servers: list[Status], name: str | None) -> RenderableType:
     parts += [Text(server["error"]) for server in servers if "error" in server]
     if name and table.rows:
         (server,) = servers
-        workers = _table("worker", "pid", "envs", "steps/s", "load", "restarts")
+        workers = _table("worker", "pid", "envs", "ids", "steps/s", "load", "restarts", "trainer")
+        holders = {index: _name(trainer) for trainer in server["trainers"] for index in trainer["workers"]}
         for index, worker in enumerate(server["workers"]):
-            _add_row(workers, index, worker["pid"], worker["envs"], *_work(worker))
+            first, count = worker["first_env"], worker["envs"]
+            ids = first if count == 1 else f"{first}-{first + count - 1}"
+            _add_row(workers, index, worker["pid"], count, ids, *_work(worker), holders.get(index, "none"))
         versions = ", ".join(f"{package} {version}" for package, version in server["versions"].items())
         about = (
             "pid {pid}, up {uptime_seconds:,.0f} s, {steps:,} steps\nshmvec {release} (protocol {protocol})"
@@ -135,6 +155,14 @@ def _work(status: Status) -> tuple[str, str, int]:
 
 
 def _trainer(server: Status) -> str:
-    trainer = server["trainer"]
-    who = "none" if trainer is None else f"{trainer['program']} (pid {trainer['pid'] or 'hidden'})"
+    lines = [
+        _name(trainer) + ("" if count == server["num_envs"] else f": {count} env{'s' * (count > 1)}")
+        for trainer in server["trainers"]
+        for count in [trainer["num_envs"]]
+    ]
+    who = "\n".join(lines) or "none"
     return f"{who}; loading envs" if server["state"] == "loading" else who
+
+
+def _name(trainer: Status) -> str:
+    return f"{trainer['program']} (pid {trainer['pid'] or 'hidden'})"

@@ -10,9 +10,10 @@ from gymnasium import Space
 from shmvec.errors import UsageError
 from shmvec.server.env_kinds import base_class_name, check_can_step
 from shmvec.server.folder import NoServer
-from shmvec.server.remote import RemoteSupervisor, ServerBusy
+from shmvec.server.leases import ServerBusy
+from shmvec.server.remote import RemoteSupervisor
 from shmvec.vector.vector_env import ShmVectorEnv
-from shmvec.workers.options import Autoreset, Options, Restart, check_seconds
+from shmvec.workers.options import Autoreset, Options, Restart, check_integer, check_seconds
 
 if TYPE_CHECKING:
     from shmvec.vector.driver import Driver
@@ -42,7 +43,7 @@ class ShmVectorEnvOptions(TypedDict, total=False):
 
 
 class OtherClassOptions(ShmVectorEnvOptions, total=False):
-    """With those of the other classes. No signature can put `wait` among one class's own keywords."""
+    """With those of the other classes. No signature can put those of `connect` among one class's own."""
 
     batch_size: int | None
     horizon: int
@@ -56,17 +57,51 @@ class OtherClassOptions(ShmVectorEnvOptions, total=False):
 
 
 @overload
-def connect(name: str, *, wait: float | None = 0, **kwargs: Unpack[ShmVectorEnvOptions]) -> ShmVectorEnv: ...
+def connect(
+    name: str,
+    *,
+    wait: float | None = 0,
+    num_envs: int | None = None,
+    fresh: bool = False,
+    **kwargs: Unpack[ShmVectorEnvOptions],
+) -> ShmVectorEnv: ...
 @overload
 def connect(name: str, front: type[DriverT], *args: Any, wait: float | None, **kwargs: Any) -> DriverT: ...
 @overload
 def connect(
-    name: str, front: Callable[..., T], *args: Any, wait: float | None, **kwargs: Unpack[OtherClassOptions]
+    name: str,
+    front: Callable[..., T],
+    *args: Any,
+    wait: float | None,
+    num_envs: int | None = None,
+    fresh: bool = False,
+    **kwargs: Unpack[OtherClassOptions],
+) -> T: ...
+@overload
+def connect(
+    name: str,
+    front: Callable[..., T],
+    *args: Any,
+    num_envs: int | None,
+    fresh: bool = False,
+    **kwargs: Unpack[OtherClassOptions],
+) -> T: ...
+@overload
+def connect(
+    name: str, front: Callable[..., T], *args: Any, fresh: bool, **kwargs: Unpack[OtherClassOptions]
 ) -> T: ...
 @overload
 def connect(name: str, front: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs) -> T: ...
-def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: Any = 0, **kwargs: Any) -> Any:
-    """Attach to the envs of `shmvec serve --name NAME`. A server has one trainer at a time.
+def connect(
+    name: str,
+    front: Any = ShmVectorEnv,
+    *args: Any,
+    wait: Any = 0,
+    num_envs: Any = None,
+    fresh: Any = False,
+    **kwargs: Any,
+) -> Any:
+    """Attach to the envs of `shmvec serve --name NAME`: to all of them, or to a part.
 
     Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset.
 
@@ -77,11 +112,17 @@ def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: Any = 0, **k
         *args, **kwargs: What that class takes after its `env_fns`. Of the options, only `restart`,
             `step_timeout` and `max_restarts` can be set; the last two default to the server's. `Driver` takes
             them in `options`.
-        wait: Seconds to wait for a server that is absent or has another trainer; None for no limit. A server
-            that is loading its envs is always waited for.
+        wait: Seconds to wait for a server that is absent, or whose envs other trainers hold; None for no
+            limit. A server that is loading its envs is always waited for.
+        num_envs: Lease whole workers that hold this many envs, and leave the others to other trainers. They
+            are the first free ones that are adjacent, or else any free ones. Here they are envs 0 to
+            `num_envs - 1`, in seeds, ids and errors. None takes the whole server.
+        fresh: Get newly built envs in new worker processes, so that nothing carries over from an earlier
+            trainer. Workers that no trainer has used are kept. It uses up no restart.
 
     Raises:
-        UsageError: The class cannot step these envs, or an option is one that the server has fixed.
+        UsageError: The class cannot step these envs, an option is one that the server has fixed, or no
+            set of whole workers holds `num_envs`. That error gives the counts that are possible.
         ShmvecError: The server is still absent or busy after `wait`.
     """
     base = base_class_name(front)
@@ -94,7 +135,12 @@ def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: Any = 0, **k
         )
     limits = {key: options[key] for key in _LIMITS if key in options}
     Options.parse(limits)
-    supervisor = _attach(name, limits, time.monotonic() + check_seconds("wait", wait, zero=True))
+    if num_envs is not None:
+        num_envs = check_integer("num_envs", num_envs, 1)
+    if fresh not in (True, False):
+        raise TypeError(f"fresh must be True or False, not {fresh!r}")
+    deadline = time.monotonic() + check_seconds("wait", wait, zero=True)
+    supervisor = _attach(lambda: RemoteSupervisor(name, limits, num_envs, bool(fresh)), deadline)
     try:
         check_can_step(base, supervisor.kind, name)
         return front(supervisor, *args, **kwargs)
@@ -103,10 +149,10 @@ def connect(name: str, front: Any = ShmVectorEnv, *args: Any, wait: Any = 0, **k
         raise
 
 
-def _attach(name: str, limits: dict[str, Any], deadline: float) -> RemoteSupervisor:
+def _attach(attempt: Callable[[], RemoteSupervisor], deadline: float) -> RemoteSupervisor:
     while True:
         try:
-            return RemoteSupervisor(name, limits)
+            return attempt()
         except (NoServer, ServerBusy):
             if time.monotonic() >= deadline:
                 raise

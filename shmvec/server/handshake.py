@@ -50,17 +50,18 @@ class Greeting(NamedTuple):
     version: Version
     wish: str
     program: str  #: What the caller calls itself, to be shown to others.
+    num_envs: int | None = None  #: How many envs it asks for; None for all. A packet may leave it out.
 
 
 class Answer(NamedTuple):
     version: Version
     refusal: str  #: Empty if the request is accepted.
-    busy: bool  #: Whether it was refused only because another trainer is attached.
-    status: dict[str, Any]
+    busy: bool  #: Whether it was refused only because other trainers are attached.
+    status: dict[str, Any]  #: With a refusal, "bad_field" may name the part of the greeting that is at fault.
 
 
 def pack(message: Greeting | Answer) -> bytes:
-    fields = message._asdict()
+    fields = {name: value for name, value in message._asdict().items() if value is not None}
     return json.dumps({"format": FORMAT} | fields.pop("version")._asdict() | fields).encode()
 
 
@@ -70,7 +71,7 @@ def parse_greeting(packet: bytes) -> Greeting:
     greeting = Greeting(_version(fields), _field(fields, "wish", str), _field(fields, "program", str))
     if not greeting.program.isprintable():  # It is shown on other people's terminals.
         raise BadHandshake('its "program" has characters that cannot be printed')
-    return greeting
+    return greeting._replace(num_envs=_field(fields, "num_envs", int)) if "num_envs" in fields else greeting
 
 
 def parse_answer(packet: bytes) -> Answer:

@@ -1,56 +1,38 @@
-"""Answers handshakes in threads, so that a server which is loading envs can still report that."""
+"""Gives each connection a thread, so that no caller waits for another, nor a status for envs that load."""
 
 import contextlib
 import logging
 import os
-import queue
-import select
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from shmvec.errors import UsageError
 from shmvec.ipc import linux
-from shmvec.ipc.channel import Channel, wait_readable
+from shmvec.ipc.channel import wait_readable
 from shmvec.server import handshake
 from shmvec.server.handshake import Answer, BadHandshake, Version
+from shmvec.server.leases import Leases, ServerBusy, Trainer
 
-_POLL_SECONDS = 0.02
-_DYING_SECONDS = 0.5  # A trainer that has just been killed keeps its connection for a moment.
+_RETRY_SECONDS = 0.02
 
 log = logging.getLogger("shmvec")
 
 
-class Trainer(NamedTuple):
-    channel: Channel
-    pid: int  #: 0 if it is in another PID namespace.
-    program: str
-    since: float
-
-    def describe(self) -> dict[str, Any]:
-        return {"pid": self.pid or None, "program": self.program, "seconds": time.monotonic() - self.since}
-
-    def has_left(self) -> bool:
-        hang_up = select.poll()
-        hang_up.register(self.channel, select.POLLHUP)
-        return bool(hang_up.poll(0))
-
-    def __str__(self) -> str:
-        return f"{self.program} ({f'pid {self.pid}' if self.pid else 'in another container'})"
-
-
 class Listener:
-    """Admits one trainer at a time, and gives the server's status to any process of the same user."""
+    """Admits the trainers that can get a lease, and gives the status to any process of the same user."""
 
-    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
-        self._status, self._version = status, Version.own()
-        self._admitted: queue.SimpleQueue[Trainer] = queue.SimpleQueue()
-        self._holder: Trainer | None = None
-        self._lock = threading.Lock()  # Over `_holder`, and the closing of its channel.
+    def __init__(
+        self, leases: Leases, status: Callable[[], dict[str, Any]], attend: Callable[[Trainer], None]
+    ) -> None:
+        """`attend(trainer)` runs in that trainer's thread, and the lease ends when it returns."""
+        self._leases, self._status, self._attend = leases, status, attend
+        self._version = Version.own()
 
     @contextlib.contextmanager
     def open(self, listener: socket.socket) -> Iterator[None]:
+        """At the end it hangs up on all trainers, and waits for their threads."""
         shut = threading.Event()
         thread = threading.Thread(target=self._accept, args=(listener, shut), daemon=True)
         thread.start()
@@ -60,27 +42,14 @@ class Listener:
             shut.set()
             listener.shutdown(socket.SHUT_RDWR)  # Wakes the thread.
             thread.join()
-            while waiting := self.next_trainer(0):
-                self.show_out(waiting)
-
-    def next_trainer(self, timeout: float) -> Trainer | None:
-        try:
-            return self._admitted.get(timeout=timeout)
-        except queue.Empty:
-            return None
-
-    def show_out(self, trainer: Trainer) -> None:
-        with self._lock:
-            if self._holder is trainer:
-                self._holder = None
-            trainer.channel.close()
+            self._leases.close()
 
     def _accept(self, listener: socket.socket, shut: threading.Event) -> None:
         while wait_readable([listener], None) and not shut.is_set():
             try:
                 threading.Thread(target=self._greet, args=listener.accept()[:1], daemon=True).start()
             except (OSError, RuntimeError):  # Out of descriptors or threads, until some callers time out.
-                shut.wait(_POLL_SECONDS)
+                shut.wait(_RETRY_SECONDS)
 
     def _greet(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):  # The caller has gone, or says nothing.
@@ -95,31 +64,23 @@ class Listener:
             except BadHandshake as error:
                 return self._refuse(connection, f"the greeting is malformed: {error}")
             if greeting.wish == handshake.STATUS:
-                with self._lock:
-                    holder = self._present()
-                self._answer(connection, status=self._status() | {"trainer": holder and holder.describe()})
+                self._answer(connection, status=self._status() | self._leases.describe())
             elif problem := handshake.mismatch(self._version, greeting.version):
                 self._refuse(connection, problem)
             elif greeting.wish == handshake.ATTACH:
-                self._admit(connection, pid, greeting.program)
+                self._admit(Trainer(connection, pid, greeting.program), greeting.num_envs)
             else:
                 self._refuse(connection, f"it knows the wishes {handshake.WISHES}, not {greeting.wish!r:.40}")
 
-    def _admit(self, connection: socket.socket, pid: int, program: str) -> None:
-        deadline = time.monotonic() + _DYING_SECONDS
-        while True:
-            with self._lock:
-                if (holder := self._present()) is None:
-                    self._answer(connection)
-                    self._holder = Trainer(Channel(connection.dup()), pid, program, time.monotonic())
-                    return self._admitted.put(self._holder)
-            if time.monotonic() > deadline:
-                held = f"{holder} has been attached for {time.monotonic() - holder.since:.0f} s"
-                return self._answer(connection, f"{held}, and it takes one trainer at a time", busy=True)
-            time.sleep(_POLL_SECONDS)
-
-    def _present(self) -> Trainer | None:
-        return None if self._holder is None or self._holder.has_left() else self._holder
+    def _admit(self, trainer: Trainer, num_envs: int | None) -> None:
+        try:
+            with self._leases.granted(trainer, num_envs):
+                self._answer(trainer.connection)
+                self._attend(trainer)
+        except ServerBusy as error:
+            self._answer(trainer.connection, str(error), busy=True)
+        except UsageError as error:
+            self._answer(trainer.connection, str(error), status={"bad_field": "num_envs"})
 
     def _refuse(self, connection: socket.socket, why: str) -> None:
         log.warning("refused a connection: %s", why)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmvec.envs.block import AcceleratedSpec, EnvSpec
-from shmvec.errors import ShmvecError
+from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
 from shmvec.ipc.descriptors import Descriptor, explain_shortage
@@ -18,6 +18,7 @@ from shmvec.pickling.codec import Codec
 from shmvec.server import folder, handshake
 from shmvec.server.client_session import DEATHS, shm_identity
 from shmvec.server.handshake import Answer, Greeting, Version
+from shmvec.server.leases import ServerBusy
 from shmvec.server.portable import TrainerCodec
 from shmvec.workers import faults
 from shmvec.workers.link import Wiring
@@ -26,15 +27,11 @@ from shmvec.workers.options import check_seconds
 log = logging.getLogger("shmvec")
 
 
-class ServerBusy(ShmvecError):
-    """Another trainer is attached."""
-
-
-def greet(name: str, wish: str) -> tuple[socket.socket, Answer]:
+def greet(name: str, wish: str, num_envs: int | None = None) -> tuple[socket.socket, Answer]:
     """A connection to a server that has granted the wish, and its answer."""
     # Not the arguments, which may hold secrets.
     program = "".join(filter(str.isprintable, os.path.basename(sys.argv[0] if sys.argv else "")))[:80]
-    greeting = Greeting(Version.own(), wish, "python" if program in ("", "-", "-c") else program)
+    greeting = Greeting(Version.own(), wish, "python" if program in ("", "-", "-c") else program, num_envs)
     with contextlib.ExitStack() as undo:
         try:
             with explain_shortage():
@@ -53,7 +50,7 @@ def greet(name: str, wish: str) -> tuple[socket.socket, Answer]:
         except handshake.BadHandshake as error:
             raise ShmvecError(f"what answers as {name!r} is not a shmvec server: {error}") from None
         if answer.refusal:
-            kind = ServerBusy if answer.busy else ShmvecError
+            kind = ServerBusy if answer.busy else UsageError if "bad_field" in answer.status else ShmvecError
             raise kind(f"the server {name!r} refused: {answer.refusal}")
         undo.pop_all()
     return connection, answer
@@ -80,11 +77,16 @@ def _build_spec(fields: Sequence[Any], accelerated: tuple[str, ...]) -> EnvSpec:
 
 
 class RemoteSupervisor:
-    """A `Supervision`. Closing it only hangs up: the envs stay loaded."""
+    """A `Supervision` of the workers that the server has leased to this trainer.
 
-    def __init__(self, name: str, limits: dict[str, Any]) -> None:
+    Closing it only hangs up: the envs stay loaded.
+    """
+
+    def __init__(
+        self, name: str, limits: dict[str, Any], num_envs: int | None = None, fresh: bool = False
+    ) -> None:
         """Attach, and wait for the envs to be loaded. `limits` replace those that the server was given."""
-        connection, answer = greet(name, handshake.ATTACH)
+        connection, answer = greet(name, handshake.ATTACH, num_envs)
         self._name, self._channel = name, Channel(connection)
         self._tags = itertools.count(1)
         self._dead: list[int] = []
@@ -93,7 +95,7 @@ class RemoteSupervisor:
             if problem := handshake.mismatch(answer.version, Version.own()):
                 raise ShmvecError(f"cannot attach to {name!r}: {problem}")
             with faults.unwrap_start_failure():
-                served = self._ask("describe")[0] | limits
+                served = self._ask("describe", fresh=fresh)[0] | limits
             if served["shm"] != shm_identity():
                 raise ShmvecError(
                     f"the server {name!r} has another {linux.SHM_DIR} than this process; in Docker, give "
@@ -134,14 +136,17 @@ class RemoteSupervisor:
         return reply["exitcode"], reply["stack"]
 
     def restart(self, worker: int, generation: int, reason: str, rebuilds: int) -> bool:
-        left = self.max_restarts - rebuilds
-        reply, _ = self._ask(
-            "restart", worker=worker, generation=generation, reason=reason, max_restarts=left
-        )
-        if (pid := reply["pid"]) is not None:
-            self._pids[worker], self.restarts[worker] = pid, generation
-            log.warning("the server %r has restarted worker %d: %s", self._name, worker, reason)
-        return pid is not None
+        if sum(self.restarts) - self.restarts[worker] + generation + rebuilds > self.max_restarts:
+            self._ask("give_up", worker=worker)
+            return False
+        self.restarts[worker] = generation
+        self.replace([worker], reason)
+        log.warning("the server %r has restarted worker %d: %s", self._name, worker, reason)
+        return True
+
+    def replace(self, workers: Sequence[int], reason: str | None = None) -> None:
+        """As `Supervisor.replace`. Without a `reason` they are healthy, and the server counts no restart."""
+        self._pids = self._ask("replace", workers=list(workers), reason=reason)[0]["pids"]
 
     def remove(self, workers: Sequence[int]) -> None:
         raise ShmvecError("only the server can end its workers")

@@ -1,4 +1,4 @@
-"""The server process: holds a name and the workers, and serves one trainer after another."""
+"""The server process: holds a name and the workers, and serves each trainer in a thread of its own."""
 
 import contextlib
 import logging
@@ -12,16 +12,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from shmvec.ipc.channel import ChannelClosed, wait_readable
+from shmvec.ipc.channel import ChannelClosed
 from shmvec.server import folder
 from shmvec.server.client_session import ClientSession
-from shmvec.server.listener import Listener, Trainer
-from shmvec.server.served_workers import ServedWorkers
-from shmvec.workers import faults
+from shmvec.server.leases import Leases, Trainer
+from shmvec.server.listener import Listener
+from shmvec.server.served_workers import POLL_SECONDS, ServedWorkers
 from shmvec.workers.factories import Factory
-from shmvec.workers.options import Options
+from shmvec.workers.options import Options, split_evenly
 
-_POLL_SECONDS = 0.1  # How soon a worker's death is noticed.
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 log = logging.getLogger("shmvec")
@@ -38,55 +37,50 @@ class Server:
         """`env` is only shown. `options.num_workers` must be 1 or more."""
         self._name, self._env, self._env_fns = name, env, env_fns
         self._options, self._drain_timeout = options, drain_timeout
-        self._listener = Listener(self._status)
         self._served: ServedWorkers | None = None
         self._started = time.monotonic()
         self._stopping = False
 
     def run(self) -> None:
         """Serve until a signal says to stop. The name is held until the envs have closed."""
+        count = len(self._env_fns)  # Known at once, so that a lease is answered while the envs load.
+        sizes = [len(envs) for envs in split_evenly(count, min(self._options.num_workers or 1, count))]
+        leases = Leases(sizes, lambda worker: self._served is None or self._served.is_sound(worker))
         with (
             self._stoppable(),
             folder.listening(self._name) as listener,
             contextlib.ExitStack() as envs,
-            self._listener.open(listener),
+            Listener(leases, self._status, self._attend).open(listener),
         ):
-            log.info("loading %d envs of %s", len(self._env_fns), self._env)
-            self._served = served = ServedWorkers(self._env_fns, self._options, self._drain_timeout)
-            envs.callback(served.close)
-            log.info("ready: attach with shmvec.connect(%r)", self._name)
-            self._serve(served)
+            try:
+                log.info("loading %d envs of %s", count, self._env)
+                served = ServedWorkers(self._env_fns, self._options, self._drain_timeout)
+                envs.callback(served.close)
+                served.supervisor.while_waiting, self._served = self._check_running, served
+                log.info("ready: attach with shmvec.connect(%r)", self._name)
+                while not self._stopping:
+                    served.repair_idle()
+                    time.sleep(POLL_SECONDS)
+            finally:
+                self._stopping = True
         log.info("stopped")
 
-    def _serve(self, served: ServedWorkers) -> None:
-        repairing = True  # After a failure it waits for a trainer, rather than try without end.
-        while not self._stopping:
-            if trainer := self._listener.next_trainer(_POLL_SECONDS):
-                self._attend(trainer, served)
-                served.recall()
-                repairing = True
-            elif repairing:
-                try:
-                    served.repair()
-                except faults.StartFailed as failed:
-                    log.error("the envs could not be built again: %s", faults.headline(failed.error))
-                    repairing = False
+    def _attend(self, trainer: Trainer) -> None:
+        def check_wanted() -> None:
+            if self._stopping or trainer.has_left():
+                raise ChannelClosed
 
-    def _attend(self, trainer: Trainer, served: ServedWorkers) -> None:
-        try:
-            log.info("%s has attached", trainer)
-            session = ClientSession(trainer.channel, served, self._options)
-            while not self._stopping:
-                if wait_readable([trainer.channel], _POLL_SECONDS):
-                    session.answer_next()
-                else:
-                    session.report_deaths()
-        except ChannelClosed:
-            log.info("%s has left", trainer)
-        except Exception as error:
-            log.error("dropping %s, whose request failed: %s", trainer, faults.headline(error))
-        finally:
-            self._listener.show_out(trainer)
+        log.info("%s has attached to the workers %s", trainer, trainer.workers)
+        with contextlib.suppress(ChannelClosed, _Stop):
+            while self._served is None:
+                check_wanted()
+                time.sleep(POLL_SECONDS / 5)
+            with self._served.reserved(trainer.workers, check_wanted):
+                ClientSession(trainer, self._served, self._options).run()
+
+    def _check_running(self) -> None:
+        if self._stopping:
+            raise _Stop
 
     def _status(self) -> dict[str, Any]:
         served = self._served
@@ -107,8 +101,9 @@ class Server:
     @contextlib.contextmanager
     def _stoppable(self) -> Iterator[None]:
         def stop(*_: Any) -> None:
-            if not self._stopping:  # A second signal must not cut the closing short.
-                self._stopping = True  # In case the exception lands in a `__del__`, and is dropped.
+            first, self._stopping = not self._stopping, True
+            # Once it serves, every long wait looks at the flag, and an exception could leave a lock held.
+            if first and self._served is None:
                 raise _Stop
 
         for number in _STOP_SIGNALS:

@@ -1,9 +1,10 @@
 """A supervisor's handle on one worker: a process, or a block in the caller's own process."""
 
 import contextlib
-import math
+import pickle
 import signal
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from shmvec.envs.block import Block, EnvSpec
 from shmvec.errors import ShmvecError
@@ -24,6 +25,13 @@ from shmvec.workers.session import Session
 _MOST_AT_ONCE = 1000  # Messages. That is more than a line holds, and ends if a worker logs without pause.
 
 
+class Alias(NamedTuple):
+    """What a worker's client calls it and its envs. Each of a server's trainers counts from 0."""
+
+    name: str
+    envs: range
+
+
 class ProcessWorker:
     def __init__(
         self, name: str, envs: range, child: Child, timeout: float, on_notice: Callable[[Message], None]
@@ -32,6 +40,7 @@ class ProcessWorker:
         self.child = child
         self.specs: list[EnvSpec] | None = None  #: Set once its envs are built.
         self.words: memoryview | None = None  #: The control words of its latest link.
+        self.alias = Alias(name, envs)  #: For its next link, and for errors that reach its client.
         self._problems: list[Exception] = []
         self._name, self._envs, self._timeout, self._on_notice = name, envs, timeout, on_notice
         self._building: int | None = None
@@ -42,22 +51,23 @@ class ProcessWorker:
         """Whether its envs are built. Raises `StartFailed` if they never will be."""
         while self.specs is None and (message := self._hear()):
             if message.tag == Line.BUILDING:
-                self._building = self._envs[int(message.payload)]
+                self._building = self.alias.envs[int(message.payload)]
             else:
                 self.specs, self._building = ParentCodec().loads(message.payload), None
                 self.child.note_descendants()  # Should it crash, they could no longer be found.
         return self.specs is not None
 
-    def attach(self, patience: float = math.inf) -> Wiring:
+    def attach(self, patience: float, while_waiting: Callable[[], None]) -> Wiring:
         """Open a new link, once the worker has left the last one. It is killed if that takes `patience`."""
         control = Segment.create(p.CONTROL_BYTES, "a worker's queue")
         channel, far = Channel.pair()
         with contextlib.closing(far):
-            self._send(Line.ATTACH, b"", [far, control.descriptor])
+            self._send(Line.ATTACH, pickle.dumps(self.alias.envs), [far, control.descriptor])
         self._silence = Stopwatch()
         while not self._hear():
             if self._silence.elapsed() > patience:
                 self.child.kill_tree()
+            while_waiting()
             wait_readable([self.child.channel], 0.05)
         self.words = memoryview(control.memory).cast("q")
         return Wiring(channel, control.descriptor, [fresh_name(), fresh_name()])
@@ -140,7 +150,7 @@ class ProcessWorker:
 
     def _hear(self) -> Message | None:
         """Its next message, if there is one. Raises if it has failed, died or been silent too long."""
-        who = self._name, self._envs, self._building
+        who = *self.alias, self._building
         lost = self.is_lost()  # First, so that all which it has said is read below.
         if (message := self.listen()) is not None:
             self.child.channel.advance()
@@ -154,7 +164,7 @@ class ProcessWorker:
             error = faults.hung(*who, "start_timeout", self._timeout, self.autopsy(hung=True)[1])
         else:
             return None
-        raise faults.StartFailed(faults.advise_on_sharing(error, self._envs, self._building))
+        raise faults.StartFailed(faults.advise_on_sharing(error, self.alias.envs, self._building))
 
 
 class WorkerKilled(ShmvecError):

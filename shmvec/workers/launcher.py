@@ -93,13 +93,14 @@ class Launcher:
             self.close()  # Nobody knows whether it is safe.
             raise
 
-    def start(self, worker: int, envs: range, home: int | None) -> Child:
+    def start(self, worker: int, envs: range, known_as: range, home: int | None) -> Child:
         child = self._start_process(self._environ_of(worker))
         launch = Launch(
             self._setup,
             worker,
             next(self._generations[worker]),
             envs,
+            known_as,
             self._packed[envs.start : envs.stop],
             dict(self._sources),
             self._options.core_of(worker),
@@ -146,8 +147,8 @@ class Launcher:
 
     def close(self) -> None:
         """End the template. Workers that are started after this start by themselves."""
-        if self._template is not None:
-            self._template.close()
+        if (template := self._template) is not None:
+            template.close()
             self._template = None
 
     def _pack(self, factories: Sequence[Factory], needs_copies: bool) -> tuple[Packer, bytes | None]:

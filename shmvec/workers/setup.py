@@ -55,6 +55,7 @@ class Launch(NamedTuple):
     worker: int
     generation: int  #: How many workers had this index before it.
     envs: range
+    known_as: range  #: The ids of those envs for the client that waits for them.
     factories: list[bytes | None]  #: None for one that is used as it was inherited.
     sources: dict[str, Source]
     core: int | None  #: Where it is pinned.

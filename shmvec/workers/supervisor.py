@@ -20,7 +20,7 @@ from shmvec.ipc.stopwatch import Stopwatch
 from shmvec.pickling.codec import Codec, ParentCodec
 from shmvec.workers import faults
 from shmvec.workers.factories import Factory, check_factories, common_block_factory
-from shmvec.workers.handles import InlineWorker, ProcessWorker, WorkerKilled
+from shmvec.workers.handles import Alias, InlineWorker, ProcessWorker, WorkerKilled
 from shmvec.workers.inline_link import InlineWiring
 from shmvec.workers.launcher import Launcher
 from shmvec.workers.link import Common, Link, Wiring
@@ -79,6 +79,8 @@ class Supervision(Protocol):
 
 
 class Supervisor:
+    """Several threads may use it at once, if no two of them use the same worker."""
+
     def __init__(
         self,
         env_fns: Iterable[Factory] | None,
@@ -105,6 +107,9 @@ class Supervisor:
         self.workers: dict[int, ProcessWorker | InlineWorker] = {}
         #: Called while envs close, so that a supervisor of this process can tell that from a hang.
         self.on_progress: Callable[[], None] = lambda: None
+        #: Called while it waits for a worker to start or to attach. It may raise, to end that wait.
+        self.while_waiting: Callable[[], None] = lambda: None
+        self.aliases: dict[int, Alias] = {}  #: For the workers whose client has a numbering of its own.
         self._pid = os.getpid()
         self._launcher: Launcher | None = None
         self._inline: set[int] = set()
@@ -161,15 +166,18 @@ class Supervisor:
         processes = self._processes()
         return [processes[i].child.pid if i in processes else None for i in range(len(self.splits))]
 
-    def attach(self, worker: int) -> Wiring | InlineWiring:
-        return self.workers[worker].attach()
+    def attach(self, worker: int, patience: float = math.inf) -> Wiring | InlineWiring:
+        if isinstance(handle := self.workers[worker], InlineWorker):
+            return handle.attach()
+        handle.alias = self._alias(worker)
+        return handle.attach(patience, self.while_waiting)
 
     def listen(self, worker: int) -> None:
         if isinstance(handle := self.workers[worker], ProcessWorker):
             handle.listen()
 
-    def dead(self) -> list[int]:
-        processes = self._processes()
+    def dead(self, among: Sequence[int] | None = None) -> list[int]:
+        processes = self._processes(among)
         lost = [index for index, worker in processes.items() if worker.is_lost()]
         for worker in processes.values():
             worker.listen()
@@ -218,8 +226,12 @@ class Supervisor:
             self._launcher = None  # With it go the factories' files and arrays.
         warn_of_closing(problems)
 
-    def _processes(self) -> dict[int, ProcessWorker]:
-        return {i: worker for i, worker in sorted(self.workers.items()) if isinstance(worker, ProcessWorker)}
+    def _processes(self, among: Sequence[int] | None = None) -> dict[int, ProcessWorker]:
+        indices = sorted(self.workers) if among is None else among
+        return {i: worker for i in indices if isinstance(worker := self.workers.get(i), ProcessWorker)}
+
+    def _alias(self, worker: int) -> Alias:
+        return self.aliases.get(worker) or Alias(self.name(worker), self.splits[worker])
 
     def _start(self, indices: Sequence[int]) -> None:
         starting, launcher = [], self._launcher
@@ -233,12 +245,15 @@ class Supervisor:
             else:
                 assert launcher is not None
                 home = self._options.home_of(index, len(self.splits)) if envs else None
-                child = launcher.start(self._first_index + index, envs, home)
+                alias = self._alias(index)
+                child = launcher.start(self._first_index + index, envs, alias.envs, home)
                 self.workers[index] = worker = ProcessWorker(
                     self.name(index), envs, child, self.start_timeout, launcher.hear
                 )
+                worker.alias = alias
                 starting.append(worker)
         while starting := [worker for worker in starting if not worker.poll_start()]:
+            self.while_waiting()
             wait_readable([worker.child.channel for worker in starting], 0.05)
 
     def _stop(self, workers: list[Any], timeout: float | None, to_begin: float) -> list[Exception]:

@@ -42,8 +42,8 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
     line, sealed, codec = WorkerLine(channel), channel.receive().payload, WorkerCodec()
     launch: Launch = pickle.loads(sealed)
 
-    def send_failure(error: BaseException, during: str) -> None:
-        line.tell(Line.FAILED, codec.dumps(faults.report(error, launch.envs or launch.name, during, codec)))
+    def send_failure(error: BaseException, during: str, envs: range = launch.envs) -> None:
+        line.tell(Line.FAILED, codec.dumps(faults.report(error, envs or launch.name, during, codec)))
 
     def announcer(tag: Line) -> Any:
         return lambda row: line.tell(tag, str(row).encode())
@@ -56,7 +56,7 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
             else build_block(held, launch.envs, announcer(Line.BUILDING), launch.accelerate)
         )
     except BaseException as error:
-        return send_failure(error, "construction")
+        return send_failure(error, "construction", launch.known_as)
     try:
         if launch.envs and not launch.generation:
             report_settings(line)
@@ -64,7 +64,8 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
         while (message := channel.receive()).tag == Line.ATTACH:
             line.tell(Line.ATTACHED, b"")
             with contextlib.suppress(ChannelClosed):
-                _serve(block, launch, line, *message.descriptors)
+                as_numbered = launch._replace(envs=pickle.loads(message.payload))
+                _serve(block, as_numbered, line, *message.descriptors)
     except ChannelClosed:
         pass
     except Exception as error:

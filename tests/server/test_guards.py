@@ -14,6 +14,7 @@ from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message
 from shmvec.server import folder, handshake, messages, remote
 from shmvec.server.handshake import Greeting, Version
+from shmvec.server.leases import Leases
 from shmvec.server.listener import Listener
 from shmvec.server.portable import TrainerCodec
 from tests.server.support import assert_equals_a_serial_run, restarts_of
@@ -92,7 +93,8 @@ def test_a_folder_that_is_not_private_is_refused_by_both_sides(flaw, tmp_path, m
 
 
 def test_both_sides_check_the_peers_user(monkeypatch):
-    door = Listener(dict)
+    admitted = []
+    door = Listener(Leases([1], bool), dict, admitted.append)
     with folder.listening("door") as listener, door.open(listener):
         assert remote.ask_status("door")["trainer"] is None
         real = linux.peer_of
@@ -111,7 +113,7 @@ def test_both_sides_check_the_peers_user(monkeypatch):
         with folder.dial("door", 20) as connection:
             answer = handshake.parse_answer(connection.recv(4096))
         assert f"you are {os.geteuid() + 1}" in answer.refusal
-        assert door.next_trainer(0) is None
+    assert admitted == []
 
 
 def test_bad_greetings_are_refused_and_the_server_carries_on(walk):

@@ -26,7 +26,9 @@ JSON = st.recursive(
 RELEASES = st.tuples(*[st.integers(0, 12)] * 3).map(lambda numbers: ".".join(map(str, numbers)))
 VERSIONS = st.builds(Version, st.integers(0, 3), RELEASES, st.sampled_from(["a", "b"]))
 PRINTABLE = st.text(max_size=80).map(lambda text: "".join(filter(str.isprintable, text)))
-GREETINGS = st.builds(Greeting, VERSIONS, st.sampled_from(handshake.WISHES), PRINTABLE)
+GREETINGS = st.builds(
+    Greeting, VERSIONS, st.sampled_from(handshake.WISHES), PRINTABLE, st.none() | st.integers()
+)
 ANSWERS = st.builds(Answer, VERSIONS, st.text(), st.booleans(), st.dictionaries(st.text(max_size=4), JSON))
 MESSAGES = GREETINGS | ANSWERS
 
@@ -66,7 +68,7 @@ def test_a_field_that_is_missing_or_of_another_type_is_named(message, data):
     name = data.draw(st.sampled_from(sorted(fields)))
     kind = type(fields.pop(name))
     wrong = data.draw(JSON.filter(lambda value: type(value) is not kind))
-    for damaged in fields, fields | {name: wrong}:
+    for damaged in [fields | {name: wrong}] + [fields] * (name != "num_envs"):  # That one may be missing.
         with pytest.raises(BadHandshake, match=name):
             parser_of(message)(json.dumps(damaged).encode())
 
