@@ -17,7 +17,7 @@ class Slot(NamedTuple):
     """Views of one slot, each [N, ...]. `obs` has an entry for each leaf, None if it has no fixed size."""
 
     obs: list[Any]
-    rewards: Array  #: float64
+    rewards: Array  #: float64. It has more axes if there is room for vector rewards.
     terminated: Array  #: bool
     truncated: Array  #: bool
 
@@ -26,14 +26,22 @@ class Ring:
     """Arrays of shape [depth, N, ...]: "rewards", "terminated", "truncated", and the observation's
     leaves, which go by their index in the tree."""
 
-    def __init__(self, tree: Tree, num_envs: int, depth: int, descriptor: Descriptor | None = None) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        num_envs: int,
+        depth: int,
+        descriptor: Descriptor | None = None,
+        reward_shape: tuple[int, ...] = (),
+    ) -> None:
         rows = (depth, num_envs)
         fields: dict[Any, Any] = {
             index: ((*rows, *leaf.shape), leaf.dtype)
             for index, leaf in enumerate(tree.leaves)
             if leaf.dtype is not None
         }
-        fields |= {"rewards": (rows, np.float64), "terminated": (rows, bool), "truncated": (rows, bool)}
+        fields["rewards"] = (*rows, *reward_shape), np.float64
+        fields |= {"terminated": (rows, bool), "truncated": (rows, bool)}
         self.arena = Arena(fields, f"a ring of {depth} steps of {num_envs} envs", descriptor)
         self.depth = depth
         self._leaves = [None if leaf.dtype is None else self.arena[i] for i, leaf in enumerate(tree.leaves)]

@@ -1,5 +1,6 @@
 """Generalised advantage estimation."""
 
+import math
 import numbers
 from typing import Any
 
@@ -26,38 +27,46 @@ def gae(
     Nothing crosses the end of an episode, and a terminated episode is worth nothing afterwards. The sums are
     taken in float64. A wrong shape is a `ValueError`.
 
+    Further axes, such as those of agents, players or objectives, are estimated each by itself. The rewards
+    and all three kinds of values must have the same ones.
+
     Args:
-        rewards: [T, N].
-        values: [T, N]: the value of each observation that the policy saw.
-        next_values: [N]: the value of the observations that follow the last step.
-        terminated, truncated: bool [T, N].
-        final_values: [T, N]: the value of an episode's last observation. It is read only where truncated and
-            not terminated, and may be NaN elsewhere.
+        rewards: [T, N, ...].
+        values: [T, N, ...]: the value of each observation that the policy saw.
+        next_values: [N, ...]: the value of the observations that follow the last step.
+        terminated, truncated: bool [T, N], which holds for all entries of an env; or shaped as the rewards.
+        final_values: [T, N, ...]: the value of an episode's last observation. It is read only where truncated
+            and not terminated, and may be NaN elsewhere.
         gamma: The discount, from 0 to 1.
         lam: GAE's lambda, from 0 to 1.
 
     Returns:
-        Advantages, and returns (advantages plus `values`). Both are new arrays [T, N]: float64 if `values`
-            is, else float32.
+        Advantages, and returns (advantages plus `values`). Both are new arrays [T, N, ...]: float64 if
+            `values` is, else float32.
     """
     gamma, lam = check_discount("gamma", gamma), check_discount("lam", lam)
     rewards, values = as_array(rewards), as_array(values)
-    if len(shape := rewards.shape) != 2:
-        fix = "for one env, use rewards[:, None]" if len(shape) == 1 else "call it once for each agent"
-        raise ValueError(f"rewards must be [T, N], but has shape {shape}; {fix}")
+    if len(shape := rewards.shape) < 2:
+        raise ValueError(f"rewards must be [T, N], but has shape {shape}; for one env, use rewards[:, None]")
+    if 2 <= values.ndim < rewards.ndim:
+        raise ValueError(
+            f"rewards has shape {shape}, but values has {values.shape}; give a value for each entry of a "
+            "reward, or reduce the rewards to one number first"
+        )
     dtype = np.float64 if values.dtype == np.float64 else np.float32
+    flat = shape[0], math.prod(shape[1:])  # To the kernel, each entry is an env of its own.
     advantages, returns = np.empty(shape, dtype), np.empty(shape, dtype)
     _sweep(
-        _checked("rewards", rewards, shape, np.float64),
-        _checked("values", values, shape, dtype),
-        _checked("next_values", next_values, shape[1:], np.float64),
-        _checked("terminated", terminated, shape, bool),
-        _checked("truncated", truncated, shape, bool),
-        _checked("final_values", final_values, shape, np.float64),
+        _checked("rewards", rewards, shape, np.float64).reshape(flat),
+        _checked("values", values, shape, dtype).reshape(flat),
+        _checked("next_values", next_values, shape[1:], np.float64).reshape(flat[1]),
+        _flags("terminated", terminated, shape).reshape(flat),
+        _flags("truncated", truncated, shape).reshape(flat),
+        _checked("final_values", final_values, shape, np.float64).reshape(flat),
         gamma,
         lam,
-        advantages,
-        returns,
+        advantages.reshape(flat),
+        returns.reshape(flat),
     )
     return advantages, returns
 
@@ -76,6 +85,13 @@ def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> Array
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     return np.ascontiguousarray(array, dtype)
+
+
+def _flags(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    flags = as_array(value)
+    if flags.ndim == 2 < len(shape):
+        return _checked(name, flags, shape[:2], bool).repeat(math.prod(shape[2:]), axis=1)
+    return _checked(name, flags, shape, bool)
 
 
 @cached_kernel

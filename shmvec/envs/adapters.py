@@ -249,6 +249,8 @@ def _belongs_elsewhere(env: Any) -> str | None:
         return f"the class {env.__name__}; call it, and return the env"
     if isinstance(env, gymnasium.vector.VectorEnv):
         return f"a {kind}, which is a vector env; make each factory build a single env"
+    if is_multi_agent(env) and hasattr(type(env), "agent_iter"):
+        return f"a {kind}, whose agents take turns; return shmvec.turn_based(env) from the factory"
     if is_multi_agent(env):
         return f"a {kind}, which has a space for each agent; use MultiAgentVecEnv for PettingZoo envs"
     if is_embodied(env) and not _has(env, "reset"):

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space
 
 from shmvec.buffers.records import RecordWriter
+from shmvec.buffers.rewards import RewardWriter
 from shmvec.buffers.ring import Slot
 from shmvec.buffers.tree import Array, Leaf, Tree
 from shmvec.errors import MismatchError
@@ -20,6 +21,10 @@ NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES = "NextStep", "SameStep", "Disa
 Endings = dict[int, tuple[bool, bool]]
 
 _ROW_BY_ROW_BYTES = 2048  # Above this, gathering rows before storing them costs more than it saves.
+_VECTOR_ADVICE = (
+    "; reduce it to one in a wrapper. Only Pool, ShmVectorEnv, ShmVecEnv, PlainVecEnv and RolloutCollector "
+    "take vector rewards, from single-agent envs that all have a reward_space of that shape"
+)
 
 
 class EnvSpec(NamedTuple):
@@ -73,6 +78,7 @@ class BlockBuffers:
     #: Called with exceptions by row and the phase that raised. It rebuilds the envs or raises `EnvsFailed`.
     on_errors: Callable[[Mapping[int, BaseException], str], None] | None = None
     first_env: int = 0  #: What the caller calls row 0. Each of a server's trainers has its own numbering.
+    vector_rewards: RewardWriter | None = None  #: Set if the rings have room for those.
 
 
 class SlotView:
@@ -84,11 +90,12 @@ class SlotView:
 
     def __init__(self, slot: Slot, envs: slice, buffers: BlockBuffers) -> None:
         self.obs = [None if leaf is None else leaf[envs] for leaf in slot.obs]  #: For each leaf, [k, ...].
-        self.rewards = slot.rewards[envs]  #: float64 [k]
+        self.rewards = slot.rewards[envs]  #: float64 [k], or [k, ...] with room for vector rewards.
         self.terminated = slot.terminated[envs]  #: bool [k]
         self.truncated = slot.truncated[envs]  #: bool [k]
         self._count = len(self.rewards)
         self._pickled_obs = buffers.pickled_obs
+        self._vector_rewards, self._reward_is_float32 = buffers.vector_rewards, buffers.reward_is_float32
         self._leaves = [
             (index, leaf, leaf.dtype, column, _memory(column), _spans(self._count, leaf.shape))
             for index, (leaf, column) in enumerate(zip(buffers.obs.leaves, self.obs, strict=True))
@@ -132,8 +139,8 @@ class SlotView:
         try:
             for row in rows:
                 reward_words[row] = rewards[row]
-        except Exception:  # A reward that is no plain number.
-            self.rewards[list(rows)] = for_each_env(as_reward, rows, [rewards[row] for row in rows])
+        except Exception:  # A reward that is no plain number, or rows with room for vectors.
+            self._convert_rewards(rows, rewards)
         # Workers share these cache lines, so they are written only when they change.
         if terminated.tobytes() != self._all_false or truncated.tobytes() != self._all_false:
             for row in rows:
@@ -142,13 +149,26 @@ class SlotView:
             for row, flags in endings.items():
                 terminated[row], truncated[row] = flags
 
+    def _convert_rewards(self, rows: Sequence[int], rewards: Sequence[Any]) -> None:
+        if (writer := self._vector_rewards) is None:
+            self.rewards[list(rows)] = for_each_env(as_reward, rows, [rewards[row] for row in rows])
+            return
+
+        def store(row: int) -> None:
+            self.rewards[row] = reward = writer.checked(row, rewards[row])
+            if self._reward_is_float32 is not None and isinstance(reward, np.ndarray):
+                self._reward_is_float32[row] = reward.dtype == np.float32
+
+        for_each_env(store, rows, rows)
+
 
 def as_reward(value: Any) -> float:
     if isinstance(value, float):
         return value
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise MismatchError(f"the reward must be one number, but is {value!r}")
+        advice = _VECTOR_ADVICE if array.size > 1 else ""
+        raise MismatchError(f"the reward must be one number, but is {value!r}{advice}")
     return float(array.item())
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shmvec.buffers.rewards import NO_REWARD
 from shmvec.envs import accelerate as acceleration
 from shmvec.envs.accelerate.known import Watch
 from shmvec.envs.adapters import SeedIgnored, adapt, bad_step
@@ -26,6 +27,7 @@ from shmvec.envs.block import (
     as_reward,
     for_each_env,
 )
+from shmvec.envs.rewards import reward_metadata
 from shmvec.errors import MismatchError, ShmvecError
 
 Step = tuple[Any, Any, Any, Any, Any]
@@ -73,7 +75,7 @@ class PythonBlock:
                     )
                 built[id(core)] = core
                 self.envs.append(env)
-                metadata = dict(getattr(env, "metadata", None) or {})
+                metadata = dict(getattr(env, "metadata", None) or {}) | reward_metadata(env)
                 mode = getattr(env, "render_mode", None)
                 self.specs.append(EnvSpec(env.observation_space, env.action_space, metadata, mode))
         except BaseException as error:
@@ -156,7 +158,7 @@ class PythonBlock:
 
     def repeat(self, rows: Sequence[int], out: SlotView) -> None:
         for row in rows:
-            self._rewards[row], self._infos[row] = 0.0, {}
+            self._rewards[row], self._infos[row] = NO_REWARD, {}
         self._store(rows, {}, out)
 
     def restore(self, seeds: Sequence[int]) -> None:
@@ -220,6 +222,10 @@ class PythonBlock:
         if not whole:
             observations, infos = [observations[row] for row in rows], [infos[row] for row in rows]
         out.store_obs(rows, observations)
+        if (reward_is_float32 := buffers.reward_is_float32) is not None:  # Storing a vector corrects it.
+            rewards = self._rewards
+            for row in rows:
+                reward_is_float32[row] = type(rewards[row]) is np.float32
         out.store_outcomes(rows, self._rewards, endings)
         if whole and infos == self._no_infos:
             if self._has_infos:
@@ -232,10 +238,6 @@ class PythonBlock:
                     infos = for_each_env(_as_dict, rows, infos)
                     break
             buffers.info.write_each(rows, infos)
-        if (reward_is_float32 := buffers.reward_is_float32) is not None:
-            rewards = self._rewards
-            for row in rows:
-                reward_is_float32[row] = type(rewards[row]) is np.float32
 
     def _reset(self, row: int, **arguments: Any) -> Step:
         """Reset an env, and return that in the form of a step."""
@@ -251,7 +253,7 @@ class PythonBlock:
             raise MismatchError(
                 f"reset must return (observation, info), but returned a {type(result).__name__}"
             )
-        return result[0], 0.0, False, False, result[1]
+        return result[0], NO_REWARD, False, False, result[1]
 
     def _autoreset(self, row: int) -> Step:
         options = self._kept_options.get(row)
@@ -267,7 +269,9 @@ class PythonBlock:
             # Everything is copied first: a reset may reuse whatever the env has just returned.
             buffers.final_obs.write(row, obs)
             buffers.final_info.write(row, info := _as_dict(info))
-            reward = reward if type(reward) is np.float32 else as_reward(reward)
+            if type(reward) is not np.float32:
+                vectors = buffers.vector_rewards
+                reward = as_reward(reward) if vectors is None else copy.copy(vectors.checked(row, reward))
             if type(result) is not _Restart:
                 obs, _, _, _, info = self._autoreset(row)
         return obs, reward, info
@@ -275,7 +279,7 @@ class PythonBlock:
     def _report_restart(self, row: int, obs: Any, info: dict[str, Any]) -> Callable[[Any], Step]:
         def report(_: Any) -> Step:
             self.cancel_reset(row)
-            return _Restart((obs, 0.0, False, True, info))
+            return _Restart((obs, NO_REWARD, False, True, info))
 
         return _Due(report)
 

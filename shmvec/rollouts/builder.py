@@ -135,7 +135,8 @@ class RolloutBuilder:
             for at in (zip(steps.tolist(), env_ids.tolist(), strict=True) if self._last_infos else ())
         ]
         # Copies, so that rewards kept for a log do not keep the observations too.
-        raw, terminated, truncated = (array[1:].copy() for array in ring[1:])
+        raw = self._source.read_rewards(ring.rewards[1:])
+        terminated, truncated = ring.terminated[1:].copy(), ring.truncated[1:].copy()
         cut = truncated & ~terminated
         if agents:
             alive = agents.alive(observations.raw)
@@ -143,11 +144,12 @@ class RolloutBuilder:
             cut |= (truncated & ~terminated).any(axis=2)
             ended = ended[..., None] | terminated | truncated
             infos, next_infos, *last_infos = map(without_outcome, (infos, next_infos, *last_infos))
-        done, running = self.start.episodes.advanced(raw, ends)
+        start = self.start.for_rewards(raw.shape[1:])
+        done, running = start.episodes.advanced(raw, ends)
         final_index = _index_of(cut)
         final_obs = self._final_obs(*final_index, is_first)
         next_obs, last, earlier = observations.last(is_first)
-        rewards, discounted = raw.copy(), self.start.discounted
+        rewards, discounted = raw.copy(), start.discounted
         if self.scaling:
             rewards, discounted = self.scaling.finish(rewards, ended, discounted, alive)
         by_agent: Callable[[Array], Any] = agents.split if agents else lambda array: array

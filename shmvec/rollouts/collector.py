@@ -40,6 +40,9 @@ class RolloutCollector(EnvOwner):
 
     The constructor resets the envs. Episodes run on from one rollout to the next.
 
+    Envs with a `reward_space` may give vector rewards, as those of `turn_based` do. A normaliser divides all
+    their entries by one scale.
+
     PettingZoo parallel envs work too. Their action is `{agent: action}`. Their observation is a dict of
     "agents", which is `{agent: observation}`; "alive", which is `{agent: bool}`; and "state", if the env has
     a `state_space`. Their infos are `{key: {agent: value}}`.
@@ -100,7 +103,7 @@ class RolloutCollector(EnvOwner):
         self._finished: Rollout | None = None
         self._background: Background | None = None
         self._copier: PolicyCopier | None = None
-        self._stepper = stepper = Stepper(accepting_games(env_fns), options, lend=False)
+        self._stepper = stepper = Stepper(accepting_games(env_fns), options, lend=False, vector_rewards=True)
         self._gate, self._rings = stepper.gate, RingCache(stepper, self.horizon)
         self.num_envs = stepper.num_envs
         self.observation_space, self.action_space = stepper.specs[0][:2]

@@ -27,7 +27,9 @@ class Rollout:
 
     With a `device`, the observations, actions and extras are tensors there. With multi-agent envs, the
     actions, rewards, `terminated`, `truncated` and `episode_returns` are dicts with such an array for each
-    agent. A rollout that release 0.1.0 pickled has None for `is_first`, `next_infos` and `episode_infos`.
+    agent. With vector rewards, `rewards`, `raw_rewards` and `episode_returns` end in the axes of the envs'
+    `reward_space`. A rollout that release 0.1.0 pickled has None for `is_first`, `next_infos` and
+    `episode_infos`.
 
     Attributes:
         obs: [T, N, ...] in the space's dtype, or float32 where it is normalised. With `frame_stack`, it holds

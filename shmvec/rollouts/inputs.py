@@ -59,6 +59,14 @@ class Start(NamedTuple):
         seed = secrets.randbits(64) if seed is None else derive_seed(np.asarray(seed).tolist())
         return cls(columns, earlier, episodes, np.zeros(shape), True, {}, seed)
 
+    def for_rewards(self, shape: tuple[int, ...]) -> "Start":
+        """With returns of this shape. Only the first reward shows it, and until then they are all zero."""
+        if self.discounted.shape == shape:
+            return self
+        return self._replace(
+            episodes=self.episodes._replace(returns=np.zeros(shape)), discounted=np.zeros(shape)
+        )
+
     def of(self, envs: slice) -> "Start":
         episodes = Episodes(self.episodes.returns[envs], self.episodes.lengths[envs])
         obs, earlier = ([column[envs] for column in columns] for columns in (self.obs, self.earlier))
@@ -75,9 +83,11 @@ class Source(NamedTuple):
     schemas: Mapping[int, Schema]  #: Of all that the envs have written to the three tables so far.
     may_have_restarts: Callable[[], Any]
     first_env: int = 0  #: The env in row 0, for errors.
+    read_rewards: Callable[[Array], Array] = np.copy  #: Copies rewards out of a ring.
 
     @classmethod
     def of(cls, stepper: Stepper) -> "Source":
         reader, group = stepper.reader, stepper.group
         tables = reader.tables.info, reader.tables.final_info, reader.tables.final_obs
-        return cls(*tables, reader.pickled_obs, group.schemas, group.restarts)
+        source = cls(*tables, reader.pickled_obs, group.schemas, group.restarts)
+        return source._replace(read_rewards=reader.vector_rewards.read) if reader.vector_rewards else source

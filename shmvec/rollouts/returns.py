@@ -10,7 +10,7 @@ from shmvec.buffers.tree import Array
 class Episodes(NamedTuple):
     """The return and the length, so far, of some episodes."""
 
-    returns: Array  #: float64 [n], or [n, A] with A agents.
+    returns: Array  #: float64 [n], with more axes for agents or vector rewards.
     lengths: Array  #: int64 [n]
 
     def advanced(self, rewards: Array, ends: tuple[Array, Array]) -> tuple["Episodes", "Episodes"]:

@@ -48,10 +48,13 @@ class RingCache:
             self._stepper.drop_ring(each.id)
         if free:
             return free[0]
+        stepper = self._stepper
         with explain_shortage():
-            ring = Ring(self._stepper.obs_tree, self._stepper.num_envs, self._depth)
+            ring = Ring(
+                stepper.obs_tree, stepper.num_envs, self._depth, reward_shape=stepper.reader.reward_shape
+            )
         lease = Lease(ring) if len(self._rings) < MOST_LENT else None
-        ring_id, views = self._stepper.add_ring(ring), ring.slot((ALL, ALL))
+        ring_id, views = stepper.add_ring(ring), ring.slot((ALL, ALL))
         self._rings.append(RolloutRing(ring_id, ring, lease, views, plan_turns(ring_id, views, groups)))
         return self._rings[-1]
 

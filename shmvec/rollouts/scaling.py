@@ -81,9 +81,11 @@ class Scaling:
 
         `discounted` [N] are the returns of the running episodes before it. Those after it come second.
         With A agents, all have a last axis of A, and only the steps in which an agent was `alive` count.
+        Vector rewards have more axes than `ended`. Their entries share the scale, and so keep their ratios.
         """
         normalizer, stats = self._normalizer, self._returns
         if normalizer.rewards:
+            ended = np.expand_dims(ended, tuple(range(ended.ndim, rewards.ndim)))
             returns, kept = np.empty(rewards.shape), np.where(ended, 0.0, normalizer.gamma)
             if not (finite := np.isfinite(rewards)).all():
                 at = tuple(np.argwhere(~finite)[0])
@@ -94,7 +96,7 @@ class Scaling:
                 try:
                     stats = stats.updated(returns if alive is None else returns[alive])
                 except NotFiniteError as error:
-                    env = error.row % len(discounted) if alive is None else alive.nonzero()[1][error.row]
+                    env = (np.ones(returns.shape) if alive is None else alive).nonzero()[1][error.row]
                     raise _not_finite_error(env, "the discounted return", error) from None
             rewards = np.clip(rewards / math.sqrt(stats.var + EPSILON), -self._clip, self._clip)
         if not self._frozen:

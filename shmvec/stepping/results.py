@@ -8,6 +8,7 @@ import numpy as np
 
 from shmvec.buffers.records import ALL as ALL
 from shmvec.buffers.records import RecordReader, Rows
+from shmvec.buffers.rewards import RewardReader
 from shmvec.buffers.ring import Lease, Ring
 from shmvec.buffers.schema import Schema
 from shmvec.buffers.step_buffers import TABLES, StepBuffers
@@ -30,7 +31,9 @@ class Batch(NamedTuple):
     Attributes:
         obs: Nested as the space is. Leaves are [n, ...] in the space's dtype; those of no fixed size, such as
             texts, are tuples of n values.
-        rewards: float64 [n]; zeros after a reset.
+        rewards: float64 [n], or [n, R] if the envs give vector rewards; zeros after a reset. Until the first
+            step, those zeros are [n] unless the envs are sure to give vectors: they have a `reward_dim`, as
+            those of MO-Gymnasium and `turn_based` do, and no wrapper that might reduce the reward.
         terminated, truncated: bool [n]; false after a reset.
         infos: In Gymnasium's layout: an array [n] for each key, and a bool mask under "_key". Under SameStep
             it has "final_obs" and "final_info" for the envs whose episodes ended.
@@ -38,7 +41,7 @@ class Batch(NamedTuple):
     """
 
     obs: Any  #: Nested as the space is. Leaves are [n, ...]; those of no fixed size are n-tuples.
-    rewards: Array  #: float64 [n]; zeros after a reset.
+    rewards: Array  #: float64 [n], or [n, R]; zeros after a reset.
     terminated: Array  #: bool [n]
     truncated: Array  #: bool [n]
     infos: dict[Any, Any]  #: In Gymnasium's layout: an array [n] for each key, and a mask under "_key".
@@ -121,16 +124,19 @@ class ResultReader:
         tables: Tables,
         read_infos: InfoStyle,
         lend: bool,
+        vector_rewards: RewardReader | None,
         pickled_obs: dict[int, Array] | None = None,
     ) -> None:
-        self.tables = tables
+        self.tables, self.vector_rewards = tables, vector_rewards
+        self.reward_shape = vector_rewards.shape if vector_rewards else ()  #: What rings have room for.
         self._tree, self._read_infos = tree, read_infos
         large = [
             index
             for index, leaf in enumerate(tree.leaves)
             if leaf.dtype is not None and num_envs * leaf.dtype.itemsize * np.prod(leaf.shape) >= _LEASE_BYTES
         ]
-        self.ring = Ring(tree, num_envs, 1 + (_LEASED_SLOTS if large and lend else 0))
+        depth = 1 + (_LEASED_SLOTS if large and lend else 0)
+        self.ring = Ring(tree, num_envs, depth, reward_shape=self.reward_shape)
         self._slots = [self.ring.slot(index) for index in range(self.ring.depth)]
         self.leases = {slot: Lease(self.ring) for slot in range(1, self.ring.depth)}
         #: The current value, for each env, of each leaf that has no fixed size.
@@ -144,7 +150,10 @@ class ResultReader:
         tree, tables, read_infos = self._tree, self.tables, self._read_infos
         makers = [self._maker(slot, index, index in large) for index in range(len(tree.leaves))]
         make_obs = makers[0] if tree.is_leaf else lambda: tree.nest([make() for make in makers])
+        copy_rewards: Callable[[], Array]
         copy_rewards, copy_terminated, copy_truncated = (array.copy for array in self._slots[slot][1:])
+        if self.vector_rewards:
+            copy_rewards = functools.partial(self.vector_rewards.read, self._slots[slot].rewards)
 
         def read() -> Result:
             terminated, truncated = copy_terminated(), copy_truncated()
@@ -174,7 +183,9 @@ class ResultReader:
     def renewed(self) -> "ResultReader":
         """One like this, with a new ring."""
         num_envs = len(self._slots[SCRATCH].rewards)
-        return ResultReader(self._tree, num_envs, self.tables, self._read_infos, True, self.pickled_obs)
+        return ResultReader(
+            self._tree, num_envs, self.tables, self._read_infos, True, self.vector_rewards, self.pickled_obs
+        )
 
     def absorb(self, first_env: int, mail: list[dict[int, Any]]) -> None:
         """Take in the pickled values of an order, whose worker's envs begin at `first_env`."""
@@ -203,4 +214,6 @@ class ResultReader:
                 ]
             )
         rewards, terminated, truncated = rewards[rows], terminated[rows], truncated[rows]
+        if self.vector_rewards is not None:
+            rewards = self.vector_rewards.read(rewards)
         return obs, rewards, terminated, truncated, self._read_infos(self.tables, rows, terminated, truncated)

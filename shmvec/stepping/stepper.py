@@ -12,10 +12,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from shmvec.buffers.records import Rows
+from shmvec.buffers.rewards import RewardReader
 from shmvec.buffers.ring import Ring
 from shmvec.buffers.step_buffers import StepBuffers
 from shmvec.buffers.tree import Array
 from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
+from shmvec.envs.rewards import GIVES_VECTORS, common_reward_space
 from shmvec.envs.spaces import common_tree
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc.descriptors import explain_shortage
@@ -63,6 +65,7 @@ class Stepper:
         read_infos: InfoStyle = merged_infos,
         equal_spaces: Sequence[str] = ("observation_space", "action_space"),
         track_float32: bool = False,
+        vector_rewards: bool = False,
         most_workers: int | None = None,
         lend: bool = True,
         libraries: Sequence[str] = (),
@@ -72,7 +75,7 @@ class Stepper:
         The spaces of all envs must lie alike in memory, and those named in `equal_spaces` be equal.
         With `track_float32`, `tables.reward_is_float32` is kept. An owner that steps into rings of its own
         sets `lend` false, and saves the memory of the slots that would be lent. Workers import `libraries`
-        as they start.
+        as they start. Without `vector_rewards`, an env that gives one fails, even if it has a `reward_space`.
         """
         self.autoreset_mode = getattr(autoreset_mode, "value", autoreset_mode)
         if self.autoreset_mode not in AUTORESET_MODES:
@@ -82,6 +85,7 @@ class Stepper:
             env_fns = Supervisor(env_fns, self.options, most_workers=most_workers, libraries=libraries)
         self.supervisor, self.splits, self.specs = env_fns, env_fns.splits, env_fns.specs
         self.num_envs = len(self.specs)
+        self.reward_space = common_reward_space(self.specs) if vector_rewards else None
         self._seeds = Seeds(self.splits)
         self.group = WorkerGroup(self.supervisor, self._seeds.restore_call)
         #: An owner that has `exclusive` methods of its own keeps this as its `_gate`.
@@ -107,10 +111,17 @@ class Stepper:
         self._buffers = StepBuffers(self.obs_tree, self.action_tree, self.num_envs)
         self._actions = self._buffers.actions
         tables = Tables(self._buffers, self.group.schemas, self.autoreset_mode)
-        self.reader = ResultReader(self.obs_tree, self.num_envs, tables, read_infos, lend)
+        vectors = None
+        if self.reward_space is not None and (shape := self.reward_space.shape):
+            is_sure = all(spec.metadata[GIVES_VECTORS] for spec in self.specs)
+            vectors = RewardReader(shape, self.num_envs, is_sure)
+        self.reader = ResultReader(self.obs_tree, self.num_envs, tables, read_infos, lend, vectors)
         self.group.connect()
         setup = self.obs_tree.shape, self.action_tree.shape, self.num_envs, self.autoreset_mode, track_float32
         self.broadcast(Session.configure, *setup, descriptors=[self._buffers.arena.descriptor], key="buffers")
+        if vectors:
+            kinds = [vectors.arena.descriptor]
+            self.broadcast(Session.allow_vector_rewards, vectors.shape, descriptors=kinds, key="rewards")
         self._use_ring(self.reader)
         # `step` uses this one again and again.
         self._whole_step = StepTicket(0, STEP, self.group.to_all[1], ALL, SCRATCH)

@@ -1,5 +1,6 @@
 """A vector env of flat float64 arrays, for hand-written envs and trainers with no Gymnasium in them."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -41,13 +42,13 @@ class PlainVecEnv(EnvOwner):
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Unpack[PoolOptions]) -> None:
         self._stepper = stepper = wrapping_stepper(
-            env_fns, as_flat, options, read_infos=_truncated_final_obs, equal_spaces=()
+            env_fns, as_flat, options, read_infos=_truncated_final_obs, equal_spaces=(), vector_rewards=True
         )
         self.n = stepper.num_envs
         self.obs_dim: int = stepper.obs_tree.leaves[0].shape[0]
-        self._action_shape = stepper.action_tree.leaves[0].shape
-        self.act_dim: int = math.prod(self._action_shape)
-        self._reshapes = len(self._action_shape) != 1
+        self._batch_shape = self.n, *stepper.action_tree.leaves[0].shape
+        self.act_dim: int = math.prod(self._batch_shape[1:])
+        self._flat_shapes = {(self.n, self.act_dim), (self.n * self.act_dim,)} - {self._batch_shape}
 
     def reset(self, seed: int | Sequence[int | None] | None = None) -> Array:
         """Reset every env, and return the observations, float64 [n, obs_dim].
@@ -62,17 +63,21 @@ class PlainVecEnv(EnvOwner):
         """Step every env, and reset those whose episodes end.
 
         Args:
-            actions: [n, act_dim] in any dtype, or a batch in the action space's own shape.
+            actions: [n, act_dim] in any dtype; or the same numbers in one flat array [n * act_dim], those of
+                env 0 first; or a batch in the action space's own shape.
 
         Returns:
             obs: float64 [n, obs_dim]. For an env that ended, the first observation of its next episode.
-            rewards: float64 [n].
+            rewards: float64 [n], or [n, R] from envs with a `reward_space` that give vectors.
             terminated, truncated: bool [n]. Both may be true.
             final: By env index, the last observation, float64 [obs_dim], of each episode that was truncated
                 and not terminated.
         """
-        if self._reshapes and (actions := as_array(actions)).shape == (self.n, self.act_dim):
-            actions = actions.reshape(self.n, *self._action_shape)
+        if type(actions) is not np.ndarray:
+            with contextlib.suppress(ValueError):  # It is ragged, which the stepper reports.
+                actions = as_array(actions)
+        if getattr(actions, "shape", None) in self._flat_shapes:
+            actions = actions.reshape(self._batch_shape)
         return self._stepper.step(actions)
 
 

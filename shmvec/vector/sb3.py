@@ -1,5 +1,6 @@
 """The drop-in for Stable-Baselines3's SubprocVecEnv."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Unpack
@@ -46,7 +47,9 @@ class ShmVecEnv(StepperVecEnv):
             read_infos=_read_infos,
             equal_spaces=(),
             track_float32=True,
+            vector_rewards=True,
         )
+        self._hidden_attrs: set[str] = set()  # Those that `set_attr` has warned of.
         self._masks = Prefetcher(stepper, "action_masks")
         try:
             super().__init__(stepper.num_envs, *stepper.specs[0][:2])
@@ -83,7 +86,8 @@ class ShmVecEnv(StepperVecEnv):
         Returns:
             obs: [N, ...] in the space's dtypes. An env that is done has been reset, and gives its new
                 observation.
-            rewards: [N]; float32 if every env returned a float32, else float64.
+            rewards: [N], or [N, R] from envs with a `reward_space` that give vectors. They are float32 if
+                every env's was, and else float64.
             dones: bool [N].
             infos: A tuple of N dicts. Each has "TimeLimit.truncated", and that of an env that is done has its
                 last observation as "terminal_observation".
@@ -104,12 +108,23 @@ class ShmVecEnv(StepperVecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """Set an attribute on each env's outermost wrapper. A restarted env gets it again.
 
+        As in SB3, an inner layer that has an attribute of this name keeps its own value and goes on using it.
+        The first call that hides a name so gives a warning.
+
         Args:
             attr_name: The attribute's name.
             value: Each env gets its own copy.
             indices: An env's index, or several; None for all. Negative and repeated ones work.
         """
-        self._apply(access.set_on_outermost, (attr_name, value), indices, key=attr_name)
+        hidden = self._apply(access.set_on_outermost, (attr_name, value), indices, key=attr_name)
+        if any(hidden) and attr_name not in self._hidden_attrs:
+            self._hidden_attrs.add(attr_name)
+            warnings.warn(
+                f"set_attr put {attr_name!r} on the outermost wrapper, as Stable-Baselines3 does, so the "
+                f"{next(filter(None, hidden))} inside it goes on with its own value. To change that one, use "
+                f'env_method("set_wrapper_attr", {attr_name!r}, value), or call a setter of the env.',
+                stacklevel=2,
+            )
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any

@@ -1,7 +1,7 @@
 """The drop-in for Gymnasium's AsyncVectorEnv."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -12,6 +12,7 @@ from gymnasium.vector.async_vector_env import AsyncState
 
 from shmvec.buffers.tree import Array
 from shmvec.envs import access
+from shmvec.envs.rewards import without_reward_keys
 from shmvec.envs.spaces import same_space
 from shmvec.errors import ShmvecError
 from shmvec.stepping.owner import StepperOwner
@@ -21,6 +22,8 @@ from shmvec.vector.versions import LEGACY, AutoresetMode, read_infos, set_attrib
 from shmvec.workers.options import Autoreset, PoolOptions, check_integer, check_seconds
 
 _IDLE = AsyncState.DEFAULT
+
+ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
 class ShmVectorEnvOptions(PoolOptions, total=False):
@@ -43,6 +46,10 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
     of infos and the default autoreset mode are those of the installed Gymnasium. Under 0.29 the second and
     third arguments are `observation_space` and `action_space`, which must be None or equal those of the envs.
 
+    From Gymnasium 1.0 on, the envs' action spaces may differ in their bounds. `action_space` then has each
+    env's own. `single_action_space` is that of env 0, so clip or rescale actions inside each env, and not
+    with a vector wrapper.
+
     Between an `*_async` call and its `*_wait`, other calls raise `AlreadyPendingCallError`. A `*_wait` with
     nothing pending raises `NoAsyncCallError`, and a call after `close` raises `ClosedEnvironmentError`.
 
@@ -60,6 +67,8 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
 
     Attributes:
         observations: Those of the latest reset or step.
+        reward_space: That of one env, as in MO-Gymnasium's vector envs. It is there only if every env has
+            one, of the same shape and of two or more numbers.
     """
 
     if TYPE_CHECKING or not LEGACY:
@@ -133,13 +142,22 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             options if self.context is None else options | {"start_method": self.context},
             autoreset_mode=self.autoreset_mode,
             read_infos=read_infos,
-            equal_spaces=["action_space"] + ["observation_space"] * (observation_mode == "same"),
+            equal_spaces=["action_space"] * LEGACY + ["observation_space"] * (observation_mode == "same"),
             most_workers=max_concurrency,  # A worker is inside one env at a time.
+            vector_rewards=True,
         )
         self.num_envs = stepper.num_envs
         self.single_observation_space, self.single_action_space, metadata, self.render_mode = stepper.specs[0]
-        self.metadata = metadata | {"autoreset_mode": self.autoreset_mode}
-        self.action_space = utils.batch_space(self.single_action_space, self.num_envs)
+        self.metadata = without_reward_keys(metadata) | {"autoreset_mode": self.autoreset_mode}
+        try:
+            self.action_space = _batched_action_space([spec.action_space for spec in stepper.specs])
+        except BaseException:
+            stepper.close()
+            raise
+        if (space := stepper.reward_space) is not None and (vectors := stepper.reader.vector_rewards):
+            self.reward_space = space
+            if space.dtype is not None and space.dtype.kind == "f":
+                vectors.vector_dtype = space.dtype
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "same":
@@ -151,20 +169,25 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         self._state = _IDLE
         self._pending: Any = None
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: Any = None, options: ResetOptions = None, keep_options: bool = False
+    ) -> tuple[Any, dict[str, Any]]:
         """Reset the envs and wait for them.
 
         Args:
             seed: An integer gives env i `seed + i`, and a list has an entry for each env. None seeds nothing.
                 A numpy integer is refused, as in Gymnasium.
-            options: One dict for each env's `reset`. Its "reset_mask", a bool array [N] with at least one
-                true entry, chooses the envs to reset; the others give their current observations again.
+            options: One dict for each env's `reset`, or a list with an entry for each env. In a single dict,
+                "reset_mask", a bool array [N] with at least one true entry, chooses the envs to reset; the
+                others give their current observations again.
+            keep_options: Whether the automatic resets of the envs that are reset get their options too, until
+                another such reset replaces them. Gymnasium's vector wrappers do not pass this keyword on.
 
         Returns:
             Observations [N, ...], nested as the space is, and infos in Gymnasium's layout.
         """
         self._require_idle("reset")
-        self.observations, *_, infos = self._stepper.finish(self._start_reset(seed, options))
+        self.observations, *_, infos = self._stepper.finish(self._start_reset(seed, options, keep_options))
         return self.observations, infos
 
     def step(self, actions: Any) -> Result:
@@ -177,7 +200,8 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
 
         Returns:
             obs: [N, ...] in the space's dtypes, nested as the space is. Leaves of no fixed size are tuples.
-            rewards: float64 [N].
+            rewards: float64 [N]. Vector rewards are [N, R], in the dtype of `reward_space` if that is a
+                floating-point one.
             terminated, truncated: bool [N].
             infos: An array [N] for each key, and a bool mask under "_key".
         """
@@ -187,14 +211,16 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         self.observations = result[0]
         return result
 
-    def reset_async(self, seed: Any = None, options: dict[str, Any] | None = None) -> None:
+    def reset_async(
+        self, seed: Any = None, options: ResetOptions = None, *, keep_options: bool = False
+    ) -> None:
         """Start a reset, whose result comes from `reset_wait`.
 
         Args:
-            seed, options: As for `reset`.
+            seed, options, keep_options: As for `reset`.
         """
         self._require_idle("reset_async")
-        self._pending, self._state = self._start_reset(seed, options), AsyncState.WAITING_RESET
+        self._pending, self._state = self._start_reset(seed, options, keep_options), AsyncState.WAITING_RESET
 
     def reset_wait(
         self, timeout: float | None = None, seed: Any = None, options: Any = None
@@ -342,21 +368,35 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
         self._state = _IDLE
         return self._pending, seconds
 
-    def _start_reset(self, seed: Any, options: dict[str, Any] | None) -> Any:
+    def _start_reset(self, seed: Any, options: Any, keep_options: bool) -> Any:
         if isinstance(seed, np.integer):
             raise TypeError(f"seed must be a Python int, or a list of them; pass int({seed!r})")
-        mask = None
-        if options is not None and "reset_mask" in options:
+        stepper, mask = self._stepper, None
+        if isinstance(options, list | tuple):
+            if any(isinstance(each, Mapping) and "reset_mask" in each for each in options):
+                raise ValueError('"reset_mask" goes in a single dict of options, not in those of each env')
+        elif options is not None and "reset_mask" in options:
             options = dict(options)
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-        return self._stepper.start_reset(
-            seed, options if options is None else [options] * self.num_envs, mask
-        )
+        if keep_options:
+            stepper.check_reset(seed, options, None)
+            stepper.calls.keep_options(options, None if mask is None else stepper.select(mask.nonzero()[0]))
+        return stepper.start_reset(seed, options, mask)
 
     def _start_call(self, name: str, args: Any, kwargs: Any) -> Any:
         if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
             raise ValueError(f"{name!r} cannot go through call(); use the vector env's own method")
         return self._stepper.calls.start_apply(access.call_or_get, [(name, args, kwargs)] * self.num_envs)
+
+
+def _batched_action_space(singles: list[Space[Any]]) -> Space[Any]:
+    distinct = {id(space): space for space in singles}.values()
+    if all(same_space(singles[0], space) for space in distinct):
+        return utils.batch_space(singles[0], len(singles))
+    try:
+        return utils.batch_differing_spaces(singles)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise ShmvecError(f"the envs' action spaces may differ only in their bounds: {error}") from None
 
 
 def _check_observation_mode(mode: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.buffers.records import RecordReader, RecordWriter
+from shmvec.buffers.rewards import RewardWriter, reward_kinds
 from shmvec.buffers.ring import Ring
 from shmvec.buffers.schema import Form, Schema
 from shmvec.buffers.step_buffers import TABLES, StepBuffers
@@ -306,8 +307,15 @@ class Session:
         self.buffers.first_env = self.envs.start
         self.block.attach(self.buffers)
 
+    def allow_vector_rewards(self, shape: tuple[int, ...]) -> None:
+        """Map the reward kinds that came with the request. The rings that follow have room for `shape`."""
+        kinds = reward_kinds(len(self._buffers.marks), self.descriptors[0])["kinds"]
+        self.buffers.vector_rewards = RewardWriter(shape, kinds[self._mine])
+
     def add_ring(self, ring: int, depth: int) -> None:
-        self._rings[ring] = Ring(self.buffers.obs, len(self._buffers.marks), depth, self.descriptors[0])
+        vectors, num_envs = self.buffers.vector_rewards, len(self._buffers.marks)
+        reward_shape = vectors.shape if vectors else ()
+        self._rings[ring] = Ring(self.buffers.obs, num_envs, depth, self.descriptors[0], reward_shape)
 
     def drop_ring(self, ring: int) -> None:
         self._rings.pop(ring, None)
