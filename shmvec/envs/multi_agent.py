@@ -183,6 +183,10 @@ def build_for_rollouts(factory: Callable[[], Any]) -> Any:
     return RolloutGame(env) if is_multi_agent(env) else env
 
 
+def as_rollout_game(joint: JointEnv) -> RolloutGame:
+    return RolloutGame(joint.env)
+
+
 def on_parallel_env(joint: JointEnv, function: Callable[..., Any], *args: Any) -> Any:
     """`function(env, *args)` for the env that the user's factory built."""
     return function(joint.env, *args)

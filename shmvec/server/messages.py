@@ -36,6 +36,7 @@ HANDLERS = {
     "as_flat": "shmvec.vector.plain:as_flat",
     "as_embodied": "shmvec.envs.embodied:as_embodied",
     "embodied_specs": "shmvec.envs.embodied:specs_of",
+    "as_rollout_game": "shmvec.envs.multi_agent:as_rollout_game",
     "on_parallel_env": "shmvec.envs.multi_agent:on_parallel_env",
     "give_final_state": "shmvec.envs.multi_agent:give_final_state",
     "prefetch": "shmvec.vector.prefetch:_start",
