@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from shmvec.envs.multi_agent import AGENTS, on_parallel_env
+from shmvec.envs.multi_agent import AGENTS, as_rollout_game, on_parallel_env
 from shmvec.errors import UsageError
 from shmvec.rollouts.agents import Agents, accepting_games
 from shmvec.rollouts.background import Background, watch_weights
@@ -22,6 +22,7 @@ from shmvec.rollouts.turns import Group
 from shmvec.stepping.pool import EnvIds, EnvOwner
 from shmvec.stepping.results import ALL, SCRATCH
 from shmvec.stepping.stepper import Stepper
+from shmvec.vector.wrapping import wrap_session
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import PoolOptions, check_integer
 from shmvec.workers.protocol import MOST_SLOTS
@@ -110,6 +111,8 @@ class RolloutCollector(EnvOwner):
         try:
             agents = Agents(stepper.specs, stepper.obs_tree) if AGENTS in stepper.specs[0].metadata else None
             self._settings = Settings(stepper.obs_tree, stepper.action_tree, *chosen, agents).checked()
+            if agents is not None and not isinstance(stepper.supervisor, Supervisor):  # A server's.
+                stepper.broadcast(wrap_session, as_rollout_game, key=wrap_session)
             self._groups = self._make_groups()
             self._scaling()
             self.reset(seed)
