@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shmvec.datasets.writer import DatasetWriter as DatasetWriter
     from shmvec.envs.batched.factory import batched as batched
     from shmvec.envs.index import env_index as env_index
+    from shmvec.envs.turn_based import turn_based as turn_based
     from shmvec.episodes.episode import Episode as Episode
     from shmvec.episodes.evaluator import ParameterEvaluator as ParameterEvaluator
     from shmvec.episodes.exploration import OUNoise as OUNoise
@@ -90,6 +91,7 @@ _HOMES = {
     "make_vec": "vector.make",
     "sincos": "compiled.trig",
     "torch_policy": "policy.torch_policies",
+    "turn_based": "envs.turn_based",
 }
 
 

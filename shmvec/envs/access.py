@@ -84,5 +84,9 @@ def set_on_owner_or_outermost(env: Any, name: str, value: Any) -> None:
     setattr([*_owners(env, name), env][0], name, value)
 
 
-def set_on_outermost(env: Any, name: str, value: Any) -> None:
+def set_on_outermost(env: Any, name: str, value: Any) -> str | None:
+    """Returns the class of the inner layer whose attribute the new one hides, if there is one."""
+    before = _owners(env, name)
     setattr(env, name, value)
+    hides = before and before[0] is not env and _owners(env, name)[0] is env
+    return type(before[0]).__name__ if hides else None

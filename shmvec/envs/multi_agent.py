@@ -197,7 +197,8 @@ def _check_parallel(env: Any) -> None:
     if hasattr(type(env), "agent_iter"):
         raise MismatchError(
             f"the factory returned a {name}, whose agents take turns; build the env with parallel_env(), "
-            "or convert it with pettingzoo.utils.aec_to_parallel"
+            "or convert it with pettingzoo.utils.aec_to_parallel. For a turn-based game, give "
+            "shmvec.turn_based(env) to Pool, ShmVectorEnv or RolloutCollector"
         )
     if missing := [attribute for attribute in _NEEDED if not hasattr(env, attribute)]:
         raise MismatchError(

@@ -16,6 +16,7 @@ from shmvec.errors import ShmvecError
 #: lacks it. Handlers are imported when first needed, so that a worker loads only what its trainer uses.
 HANDLERS = {
     "configure": "shmvec.workers.session:Session.configure",
+    "allow_vector_rewards": "shmvec.workers.session:Session.allow_vector_rewards",
     "add_ring": "shmvec.workers.session:Session.add_ring",
     "drop_ring": "shmvec.workers.session:Session.drop_ring",
     "restore": "shmvec.workers.session:Session.restore",

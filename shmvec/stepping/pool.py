@@ -96,7 +96,9 @@ class Pool(EnvOwner):
             check_integer(
                 "batch_size", batch_size, 1, len(env_fns) if isinstance(env_fns, Sequence) else np.inf
             )
-        self._stepper = stepper = Stepper(env_fns, options, autoreset_mode=autoreset_mode)
+        self._stepper = stepper = Stepper(
+            env_fns, options, autoreset_mode=autoreset_mode, vector_rewards=True
+        )
         self.num_envs = stepper.num_envs
         self.batch_size = check_integer("batch_size", batch_size or self.num_envs, 1, self.num_envs)
         self.autoreset_mode: AutoresetName = stepper.autoreset_mode

@@ -161,7 +161,7 @@ MESSAGES = {
     "apply": 3, "enable_rebuilds": 1, "apply_and_keep": 4, "get": 1, "has": 1, "is_wrapped": 1, "call": 3,
     "call_or_get": 3, "set_on_owner": 2, "set_on_owner_or_outermost": 2, "set_on_outermost": 2, "wrap": 1,
     "as_flat": 0, "as_embodied": 0, "embodied_specs": 0, "on_parallel_env": 2, "prefetch": 3, "trace": 2,
-    "give_final_state": 0, "as_rollout_game": 0,
+    "give_final_state": 0, "as_rollout_game": 0, "allow_vector_rewards": 1,
 }  # fmt: skip
 
 

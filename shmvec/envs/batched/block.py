@@ -104,6 +104,7 @@ class BatchedBlock:
             raise MismatchError(
                 f"rewards, terminated and truncated must each have shape {(len(rows),)}, but have "
                 f"{rewards.shape}, {terminated.shape} and {truncated.shape}"
+                + ("; for vector rewards, pass factories of single envs" if rewards.ndim > 1 else "")
             )
         self._store_outcomes(rows, rewards, terminated, truncated, out)
         if mode == NEXT_STEP:
