@@ -73,7 +73,7 @@ class Pool(EnvOwner):
 
     Args:
         env_fns: A function for each of the N envs, which builds it in a worker. All envs need equal spaces.
-        batch_size: How many envs `recv` returns, from 1 to N; by default all.
+        batch_size: The most envs that `recv` returns, from 1 to N; by default all.
         autoreset_mode: When an env whose episode has ended is reset: in the "SameStep", in the "NextStep",
             which ignores its action, or only by `reset` if "Disabled". Gymnasium's `AutoresetMode` works too.
         **options: `num_workers`, `step_timeout` and the other keywords of
@@ -100,11 +100,21 @@ class Pool(EnvOwner):
             env_fns, options, autoreset_mode=autoreset_mode, vector_rewards=True
         )
         self.num_envs = stepper.num_envs
-        self.batch_size = check_integer("batch_size", batch_size or self.num_envs, 1, self.num_envs)
+        batch_size = check_integer("batch_size", batch_size or self.num_envs, 1, self.num_envs)
         self.autoreset_mode: AutoresetName = stepper.autoreset_mode
         self.observation_space, self.action_space = stepper.specs[0][:2]
         self._gate = stepper.gate
-        self._ready = FirstReady(stepper, self.batch_size)
+        self._ready = FirstReady(stepper, batch_size)
+
+    @property
+    def batch_size(self) -> int:
+        """The most envs that `recv` returns. It can be set, from 1 to N, even while envs are pending."""
+        return self._ready.batch_size
+
+    @batch_size.setter
+    @exclusive
+    def batch_size(self, batch_size: int) -> None:
+        self._ready.resize(check_integer("batch_size", batch_size, 1, self.num_envs))
 
     @exclusive
     def reset(
@@ -166,20 +176,28 @@ class Pool(EnvOwner):
         self._ready.send(actions, env_ids)
 
     @exclusive
-    def recv(self, timeout: float | None = None) -> Batch:
-        """Wait for the `batch_size` envs that are ready first. Ready envs come in the order of sending.
+    def recv(self, timeout: float | None = None, *, at_least: int | None = None) -> Batch:
+        """Wait for the envs that are ready first. Ready envs come in the order of sending.
+
+        A worker steps its envs one after another. With a `batch_size` of up to 4, each is ready as soon as it
+        has stepped. With a larger one, cheap envs of one worker become ready in groups.
 
         Args:
             timeout: Seconds to wait; None for no limit.
+            at_least: How many envs to wait for, from 0 to `batch_size`, which is the default. 0 never waits.
+                With `num_workers=0`, envs step inside this call, so even then some do.
 
         Returns:
-            A `Batch` of exactly `batch_size` rows, whose `env_ids` tell which envs they are.
+            A `Batch` of the envs that are ready then, from `at_least` up to `batch_size` rows. Its `env_ids`
+            tell which envs they are. A batch of no rows has the usual shapes and dtypes, and empty infos.
 
         Raises:
             EnvTimeoutError: The time ran out. Nothing is lost, so `recv` can be called again.
-            UsageError: Fewer than `batch_size` envs are pending.
+            UsageError: Fewer than `at_least` envs are pending.
         """
-        return self._ready.recv(check_seconds("timeout", timeout, zero=True))
+        most = self._ready.batch_size
+        at_least = most if at_least is None else check_integer("at_least", at_least, 0, most)
+        return self._ready.recv(check_seconds("timeout", timeout, zero=True), at_least)
 
     @exclusive
     def pending(self) -> Array:
