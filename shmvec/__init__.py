@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from shmvec.vector.plain import PlainVecEnv as PlainVecEnv
     from shmvec.vector.sb3 import ShmVecEnv as ShmVecEnv
     from shmvec.vector.sb3_agents import AgentVecEnv as AgentVecEnv
+    from shmvec.vector.tianshou import TianshouVecEnv as TianshouVecEnv
     from shmvec.vector.vector_env import ShmVectorEnv as ShmVectorEnv
     from shmvec.workerset.metrics import EpisodeRecord as EpisodeRecord
     from shmvec.workerset.remote import RemoteWorker as RemoteWorker
@@ -80,6 +81,7 @@ _HOMES = {
     "ShmVecEnv": "vector.sb3",
     "ShmVectorEnv": "vector.vector_env",
     "ShmvecError": "errors",
+    "TianshouVecEnv": "vector.tianshou",
     "UsageError": "errors",
     "Worker": "workerset.worker",
     "WorkerDiedError": "errors",
@@ -101,6 +103,7 @@ _EXTRAS = {
     "DatasetReader": ("minari", "h5py"),
     "DatasetWriter": ("minari", "h5py"),
     "ShmVecEnv": ("stable_baselines3",),
+    "TianshouVecEnv": ("tianshou",),
 }
 
 
