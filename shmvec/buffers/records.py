@@ -239,6 +239,17 @@ class RecordReader:
         view = self._common_view(self._ids[envs].tobytes())
         return self._gather(view, envs) if isinstance(view, np.ndarray) else None
 
+    def put(self, values: Sequence[Any]) -> None:
+        """Write a value for each env, as its worker would. No worker may be writing."""
+
+        def announce(form: Form) -> None:
+            schema = Schema(form)
+            self._schemas.setdefault(schema.id, schema)
+
+        writer = RecordWriter(self._ids, self._data, announce)
+        writer.write_each(range(len(values)), values)
+        self.pickled.update(writer.pickled)
+
     def _merge_of(self, schema_ids: tuple[int, ...]) -> Merge | None:
         if schema_ids not in self._merges:
             if len(self._merges) >= _MOST_SCHEMAS:

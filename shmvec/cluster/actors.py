@@ -102,9 +102,13 @@ class Actors:
         check_connected()
         log.warning("restarting %s: %s", self.name(worker), reason)
         self.restarts[worker] = generation
-        ray.kill(self._actors[worker].handle)
-        self._launch(worker)
+        self.recycle([worker])
         return True
+
+    def recycle(self, workers: Sequence[int]) -> None:
+        for worker in workers:
+            ray.kill(self._actors[worker].handle)
+            self._launch(worker)
 
     def remove(self, workers: Sequence[int]) -> None:
         actors = {worker: self._actors[worker] for worker in workers if worker in self._actors}

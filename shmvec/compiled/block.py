@@ -10,7 +10,9 @@ from shmvec.compiled.cached import cached_kernel
 from shmvec.compiled.episodes import DUE, RESTARTED, UNDER_WAY
 from shmvec.compiled.rows import EnvRows
 from shmvec.compiled.single import SingleEnv
-from shmvec.envs.block import NEXT_STEP, SAME_STEP, BlockBuffers, EnvSpec, SlotView
+from shmvec.envs import saved
+from shmvec.envs.block import NEXT_STEP, SAME_STEP, BlockBuffers, EnvSpec, SlotView, for_each_env
+from shmvec.errors import UsageError
 
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -73,8 +75,56 @@ class CompiledBlock:
             self._singles[row] = SingleEnv(self._envs, row)
         return function(self._singles[row], *args)
 
+    def save(self, rows: Sequence[int]) -> list[bytes]:
+        env, kept = self._describe(), self._kept_options
+        values = zip(
+            *(_bytes_of(array)[self._array(rows)] for array in self._envs.saved_arrays()), strict=True
+        )
+        return [
+            saved.pack(saved.COMPILED, env=env, values=[*map(bytes, own)], options=kept.get(row))
+            for row, own in zip(rows, values, strict=True)
+        ]
+
+    def loader(self, rows: Sequence[int], states: Sequence[bytes]) -> Callable[[], None]:
+        env = self._describe()
+
+        def unpack(state: bytes) -> dict[str, Any]:
+            parts = saved.unpack(saved.COMPILED, state)
+            if parts["env"] != env:
+                raise UsageError(f"the state is that of {parts['env']}, but this env is {env}")
+            return parts
+
+        each = for_each_env(unpack, rows, states)
+
+        def load() -> None:
+            for index, array in enumerate(map(_bytes_of, self._envs.saved_arrays())):
+                values = np.frombuffer(b"".join([parts["values"][index] for parts in each]), np.uint8)
+                array[self._array(rows)] = values.reshape(len(rows), array.shape[1])
+            self.keep_options(rows, [parts["options"] for parts in each])
+            self._all_began = self._infos_clear = False
+
+        return load
+
+    def libraries(self, rows: Sequence[int]) -> dict[str, str]:
+        return {}
+
     def close(self, before: Callable[[int], None]) -> None:
         self._envs.running = np.zeros(1, np.int64)  # Releases the link's shared memory.
+
+    def _describe(self) -> str:
+        """What an env must have in common with this one to take its state."""
+        envs, env = self._envs, self._envs.env
+        state, params = (
+            ", ".join(
+                f"{name} {dtype[name].base}{list(dtype[name].shape) or ''}" for name in dtype.names or ()
+            )
+            for dtype in (envs.states.dtype, envs.params.dtype)
+        )
+        return (
+            f"a compiled env with the state ({state}), the params ({params}), observations of shape "
+            f"{env.observation_space.shape}, {type(env.action_space).__name__} actions and "
+            f"max_episode_steps={env.max_episode_steps}"
+        )
 
     def _array(self, rows: Sequence[int]) -> Array:
         return self._envs.all if len(rows) == len(self._envs.all) else np.array(rows, np.int64)
@@ -109,6 +159,11 @@ class CompiledBlock:
         kept = self._kept_options
         self._envs.reset(rows, options=[kept.get(row) for row in rows.tolist()] if kept else ())
         self._envs.observe(rows, _obs(out))
+
+
+def _bytes_of(array: Array) -> Array:
+    """A view uint8 [k, size] of k records."""
+    return np.ndarray((len(array), array.itemsize), np.uint8, array)
 
 
 def _obs(out: SlotView) -> Any:

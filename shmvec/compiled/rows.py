@@ -42,10 +42,10 @@ class EnvRows:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Some arrays are views of others, and a plain copy would not keep that."""
-        return EnvRows, (self.env, len(self.all)), self._saved_arrays()
+        return EnvRows, (self.env, len(self.all)), self.saved_arrays()
 
     def __setstate__(self, arrays: Sequence[Array]) -> None:
-        for own, given in zip(self._saved_arrays(), arrays, strict=True):
+        for own, given in zip(self.saved_arrays(), arrays, strict=True):
             own[:] = given
 
     def reset(self, rows: Array, seeds: Sequence[Any] = (), options: Sequence[Any] = ()) -> None:
@@ -103,7 +103,8 @@ class EnvRows:
     def cancel_due(self) -> None:
         self.phases[self.phases != NEVER_RESET] = UNDER_WAY
 
-    def _saved_arrays(self) -> tuple[Array, ...]:
+    def saved_arrays(self) -> tuple[Array, ...]:
+        """Together, their rows are all of an env's state."""
         return self.states, self.params, self.phases, self._streams, self._elapsed
 
     def _runs_of(self, rows: Array) -> Array:

@@ -1,5 +1,8 @@
-"""Seeds for a worker's global generators. They follow from the state of the trainer's, so a script that
-seeds those repeats itself; and they differ for each worker, replacement and pool."""
+"""A worker's global generators: those of `random`, numpy and torch.
+
+Their seeds follow from the state of the trainer's, so a script that seeds those repeats itself; and they
+differ for each worker, replacement and pool.
+"""
 
 import collections
 import gc
@@ -8,35 +11,85 @@ import os
 import pickle
 import random
 import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 _pools: collections.Counter[bytes] = collections.Counter()  # How many were made from each state.
 _unseeded: list[np.random.BitGenerator] = []
+_untouched: dict[
+    str, bytes
+] = {}  # In a worker, the states as they are if no env has drawn since it was built.
 
 
 class GeneratorSeeds:
     def __init__(self) -> None:
         """It draws nothing from the trainer's generators."""
-        torch = sys.modules.get("torch")
-        states = map(pickle.dumps, (random.getstate(), np.random.get_state(legacy=False)))
-        self._roots = []
-        for state in *states, torch.get_rng_state().numpy().tobytes() if torch else os.urandom(16):
+        states, self._roots = _states(), []
+        for state in states["random"], states["numpy"], states.get("torch") or os.urandom(16):
             _pools[digest := hashlib.blake2b(state, digest_size=16).digest()] += 1
             self._roots.append((digest, _pools[digest]))
 
     def apply(self, worker: int, generation: int) -> None:
         """In a worker."""
-        python, numpy, other = (
-            hashlib.blake2b(repr((root, worker, generation)).encode(), digest_size=32).digest()
-            for root in self._roots
-        )
-        random.seed(python)
-        np.random.seed(np.frombuffer(numpy, np.uint32))
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(int.from_bytes(other[:7]))
+        _seed((root, worker, generation) for root in self._roots)
         for bits in _unseeded:
             bits.state = type(bits)().state
+
+
+def watch() -> None:
+    """In a worker whose envs are built: from now on, `are_in_use` tells whether anything draws."""
+    _untouched.clear()
+    _untouched.update(_states())
+
+
+def are_in_use() -> bool:
+    return bool(_untouched) and not _untouched.items() <= _states().items()
+
+
+def save() -> bytes:
+    return pickle.dumps((_states(), are_in_use()))
+
+
+def load(saved: bytes) -> None:
+    states, in_use = pickle.loads(saved)
+    random.setstate(pickle.loads(states["random"]))
+    np.random.set_state(pickle.loads(states["numpy"]))
+    if (torch := sys.modules.get("torch")) and "torch" in states:
+        torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
+    _watch_unless(in_use)
+
+
+def branch(saved: Sequence[bytes], first_env: int) -> None:
+    """For a worker that holds other envs than any that was saved. It must not draw as it did from the start."""
+    root = hashlib.blake2b(b"".join(saved)).digest()
+    _seed((root, first_env, name) for name in ("random", "numpy", "torch"))
+    _watch_unless(any(pickle.loads(each)[1] for each in saved))
+
+
+def _watch_unless(in_use: bool) -> None:
+    watch()
+    if in_use:
+        _untouched["random"] = b""
+
+
+def _states() -> dict[str, bytes]:
+    states = {
+        "random": pickle.dumps(random.getstate()),
+        "numpy": pickle.dumps(np.random.get_state(legacy=False)),
+    }
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state().numpy().tobytes()
+    return states
+
+
+def _seed(roots: Iterable[Any]) -> None:
+    python, numpy, other = (hashlib.blake2b(repr(root).encode(), digest_size=32).digest() for root in roots)
+    random.seed(python)
+    np.random.seed(np.frombuffer(numpy, np.uint32))
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(int.from_bytes(other[:7]))
 
 
 def find_unseeded() -> None:

@@ -262,6 +262,15 @@ class Block(Protocol):
     def apply(self, row: int, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Return `function(env, *args)`."""
 
+    def save(self, rows: Sequence[int]) -> list[bytes]:
+        """For each of these envs, all that decides its future: a reset that is due and kept options too."""
+
+    def loader(self, rows: Sequence[int], states: Sequence[bytes]) -> Callable[[], None]:
+        """Check that these envs can take these states, and change nothing. The result loads them."""
+
+    def libraries(self, rows: Sequence[int]) -> dict[str, str]:
+        """The versions of the libraries whose objects `save` stores."""
+
     def close(self, before: Callable[[int], None]) -> None:
         """Close the envs, calling `before(row)` ahead of each that may take long."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from shmvec.buffers.rewards import NO_REWARD
 from shmvec.envs import accelerate as acceleration
+from shmvec.envs import saved, snapshots
 from shmvec.envs.accelerate.known import Watch
 from shmvec.envs.adapters import SeedIgnored, adapt, bad_step
 from shmvec.envs.block import (
@@ -38,7 +39,7 @@ class _Restart(Step):
 
 
 class _Due(functools.partial[Step]):
-    """What an env's next step does in place of stepping."""
+    """What an env's next step does in place of stepping: `PythonBlock._run_due`, with its row and report."""
 
 
 class Closed:
@@ -173,7 +174,7 @@ class PythonBlock:
         with warnings.catch_warnings(action="ignore", category=SeedIgnored):  # The user gave no seed.
             obs, *_, info = self._reset(row, seed=seed, options=options)
         self._observations[row] = obs
-        self._steps[row] = self._report_restart(row, obs, {**(info or {}), "restarted": True})
+        self._steps[row] = _Due(self._run_due, row, (obs, {**(info or {}), "restarted": True}))
 
     def rebuild(self, row: int) -> Any:
         """Put a new env from its factory in the place of one that has been closed, and return it."""
@@ -191,6 +192,25 @@ class PythonBlock:
         finally:
             self._refresh_step(row)
 
+    def save(self, rows: Sequence[int]) -> list[bytes]:
+        return for_each_env(self._save_one, rows, rows)
+
+    def loader(self, rows: Sequence[int], states: Sequence[bytes]) -> Callable[[], None]:
+        loaders = for_each_env(lambda pair: self._loader(*pair), rows, [*zip(rows, states, strict=True)])
+
+        def load() -> None:
+            for each in loaders:
+                each()
+            self._has_infos = True
+            self._accelerate()
+
+        return load
+
+    def libraries(self, rows: Sequence[int]) -> dict[str, str]:
+        return {
+            name: version for row in rows for name, version in snapshots.libraries(self.envs[row]).items()
+        }
+
     def cancel_reset(self, row: int) -> None:
         """Forget a reset that was due, because the env has been reset from outside the block."""
         self._steps[row] = self.envs[row].step
@@ -202,6 +222,33 @@ class PythonBlock:
             acceleration.restore(self.envs[row])  # In the caller's process, the env may live on.
 
         for_each_env(close_one, range(len(self.envs)), range(len(self.envs)))
+
+    def _save_one(self, row: int) -> bytes:
+        due = self._steps[row]
+        return saved.pack(
+            saved.PYTHON,
+            env=snapshots.save(self.envs[row]),
+            obs=self._observations[row],
+            is_due=type(due) is _Due,
+            report=due.args[1] if type(due) is _Due else None,
+            options=self._kept_options.get(row),
+            seed=self.last_seeds.get(row),
+        )
+
+    def _loader(self, row: int, state: bytes) -> Callable[[], None]:
+        parts = saved.unpack(saved.PYTHON, state)
+        load_env = snapshots.loader(self.envs[row], parts["env"])
+
+        def load() -> None:
+            load_env()
+            self._observations[row], self._kept_options[row] = parts["obs"], parts["options"]
+            self._steps[row] = (
+                _Due(self._run_due, row, parts["report"]) if parts["is_due"] else self.envs[row].step
+            )
+            if parts["seed"] is not None:
+                self.last_seeds[row] = parts["seed"]
+
+        return load
 
     def _accelerate(self) -> list[tuple[str, ...]]:
         """All envs together, since one env's factory may patch a class that another uses."""
@@ -264,7 +311,7 @@ class PythonBlock:
         buffers = self._buffers
         obs, reward, _, _, info = result
         if buffers.autoreset_mode == NEXT_STEP:
-            self._steps[row] = _Due(lambda _: self._autoreset(row))
+            self._steps[row] = _Due(self._run_due, row, None)
         elif buffers.autoreset_mode == SAME_STEP:
             # Everything is copied first: a reset may reuse whatever the env has just returned.
             buffers.final_obs.write(row, obs)
@@ -276,12 +323,12 @@ class PythonBlock:
                 obs, _, _, _, info = self._autoreset(row)
         return obs, reward, info
 
-    def _report_restart(self, row: int, obs: Any, info: dict[str, Any]) -> Callable[[Any], Step]:
-        def report(_: Any) -> Step:
-            self.cancel_reset(row)
-            return _Restart((obs, NO_REWARD, False, True, info))
-
-        return _Due(report)
+    def _run_due(self, row: int, report: tuple[Any, dict[str, Any]] | None, action: Any) -> Step:
+        """An automatic reset; or, given the first observation and info of a restart, the report of that."""
+        if report is None:
+            return self._autoreset(row)
+        self.cancel_reset(row)
+        return _Restart((report[0], NO_REWARD, False, True, report[1]))
 
 
 def _as_dict(info: Any) -> dict[Any, Any]:

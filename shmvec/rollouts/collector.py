@@ -1,6 +1,6 @@
 """RolloutCollector: fixed-length rollouts, written in place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -11,6 +11,7 @@ from shmvec.errors import UsageError
 from shmvec.rollouts.agents import Agents, accepting_games
 from shmvec.rollouts.background import Background, watch_weights
 from shmvec.rollouts.builder import RolloutBuilder
+from shmvec.rollouts.carried import Carried
 from shmvec.rollouts.data import Rollout
 from shmvec.rollouts.device import Device
 from shmvec.rollouts.in_workers import InWorkers, PolicyCopier, PolicyCopy
@@ -19,6 +20,7 @@ from shmvec.rollouts.inputs import Settings, Source, Start
 from shmvec.rollouts.rings import RingCache
 from shmvec.rollouts.schedules import InTurn, Policy, Schedule, WhenReady, ready_groups
 from shmvec.rollouts.turns import Group
+from shmvec.stepping.owner import StateOwner
 from shmvec.stepping.pool import EnvIds, EnvOwner
 from shmvec.stepping.results import ALL, SCRATCH
 from shmvec.stepping.stepper import Stepper
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 _Job = Callable[[Callable[[], None] | None], Rollout]
 
 
-class RolloutCollector(EnvOwner):
+class RolloutCollector(EnvOwner, StateOwner):
     """Runs a policy on envs in workers, `horizon` steps at a time.
 
     The constructor resets the envs. Episodes run on from one rollout to the next.
@@ -177,6 +179,36 @@ class RolloutCollector(EnvOwner):
         self._join()
         self._reset(seed, options)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Save all that decides the next rollouts, but for the policy, for `load_state_dict`.
+
+        That is the envs, as a `Pool` saves them, with their current observations and infos, the returns and
+        lengths of the running episodes, the frame stacks and the normaliser.
+
+        Returns:
+            A new dict of plain values, which `pickle`, `torch.save` and `torch.load` take.
+
+        Raises:
+            UsageError: An env cannot be saved exactly, or an error or interrupt has left a rollout unfinished.
+        """
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state, so that the same policy gives the same rollouts.
+
+        Any unfinished rollout is dropped. `normalizer` takes on the saved settings and statistics in place.
+        The envs, their count and `frame_stack` must be the same; `horizon` and `num_workers` may differ. A
+        state holds pickles, so load only your own.
+
+        Args:
+            state: What a collector's `state_dict` returned, in this process or any other.
+
+        Raises:
+            UsageError: The state is of other envs, of a newer format, or damaged. Nothing has changed.
+        """
+        self._join()
+        super().load_state_dict(state)
+
     def close(self) -> None:
         """Close the envs, each within `close_timeout`, and end the workers. Rollouts stay valid."""
         if self._background is not None:
@@ -236,6 +268,39 @@ class RolloutCollector(EnvOwner):
         obs = stepper.reader.read(SCRATCH, ALL)[0]
         self._state = Start.after_reset(self._settings, self.num_envs, obs, seed)
 
+    def _require_between_steps(self, method: str) -> None:
+        self._join()
+        if isinstance(schedule := self._state, Schedule) and not schedule.has_stepped():
+            schedule.is_over, self._state = True, schedule.builder.start
+        if self._finished is not None or not isinstance(self._state, Start):
+            raise UsageError(
+                f"{method} works between rollouts, and the last one or the last reset was cut short; call "
+                "collect to finish the rollout, or reset to drop it"
+            )
+
+    def _own_state(self) -> dict[str, Any]:
+        assert isinstance(self._state, Start)
+        source = Source.of(self._stepper)
+        carried = Carried(
+            self._state, source.info.values(ALL), bool(source.may_have_restarts()), self.normalizer
+        )
+        return {"collector": carried.as_dict(self._settings)}
+
+    @exclusive
+    def _load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        stepper = self._stepper
+        carried = Carried.from_dict(own.get("collector"), self._settings, self.normalizer is not None)
+        self._drop_rollout()
+        stepper.group.settle()
+        load_envs()
+        stepper.reader.tables.info.put(carried.infos)
+        stepper.group.may_report_restarts |= carried.may_have_restarts
+        if self.normalizer is None:
+            self.normalizer = carried.normalizer
+        else:
+            vars(self.normalizer).update(vars(carried.normalizer))
+        self._state = carried.start
+
     def _drop_rollout(self) -> None:
         state, self._state, self._finished = self._state, None, None
         if isinstance(state, Schedule):
@@ -279,7 +344,7 @@ class RolloutCollector(EnvOwner):
     def _schedule(self, in_workers: bool) -> Schedule:
         """That of the unfinished rollout, or of a new one."""
         if (start := self._state) is None:
-            raise UsageError("the last reset was cut short; call reset again")
+            raise UsageError("the last reset or load_state_dict was cut short; call it again")
         if in_workers:
             self._check_in_workers()
         if isinstance(start, Schedule):

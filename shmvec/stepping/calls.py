@@ -73,10 +73,10 @@ class EnvCalls:
         key: Hashable,
     ) -> Ticket:
         requests = {}
-        for worker, env_ids, positions, *_ in (selection or self._selector.everything).shares:
-            rows = (env_ids - self._group.supervisor.splits[worker].start).tolist()
+        for share in (selection or self._selector.everything).shares:
+            rows = self._selector.rows(share)
             keys = () if key is None else [(key, row) for row in rows]
-            requests[worker] = self._group.request(
-                worker, method, rows, *common, pick(each, positions), keys=keys
+            requests[share.worker] = self._group.request(
+                share.worker, method, rows, *common, pick(each, share.positions), keys=keys
             )
         return self._group.submit(requests)

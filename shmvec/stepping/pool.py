@@ -1,6 +1,6 @@
 """Pool: steps all envs, a subset, or those that are ready first."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from shmvec.buffers.tree import Array
 from shmvec.envs import access
 from shmvec.stepping.first_ready import FirstReady
-from shmvec.stepping.owner import StepperOwner
+from shmvec.stepping.owner import StateOwner, StepperOwner
 from shmvec.stepping.results import Batch, Result
 from shmvec.stepping.selection import Selection
+from shmvec.stepping.state_format import State
 from shmvec.stepping.stepper import Stepper
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import Autoreset, AutoresetName, PoolOptions, check_integer, check_seconds
@@ -64,7 +65,7 @@ class EnvOwner(StepperOwner):
         return self._stepper.calls.apply(function, [args] * count, selection, key=key)
 
 
-class Pool(EnvOwner):
+class Pool(EnvOwner, StateOwner):
     """Envs in worker processes, stepped together, in subsets, or as each becomes ready.
 
     Wherever `env_ids` is given, arguments and results have one entry for each of those envs, in that order. A
@@ -97,7 +98,7 @@ class Pool(EnvOwner):
                 "batch_size", batch_size, 1, len(env_fns) if isinstance(env_fns, Sequence) else np.inf
             )
         self._stepper = stepper = Stepper(
-            env_fns, options, autoreset_mode=autoreset_mode, vector_rewards=True
+            env_fns, options, autoreset_mode=autoreset_mode, vector_rewards=True, copyable=True
         )
         self.num_envs = stepper.num_envs
         batch_size = check_integer("batch_size", batch_size or self.num_envs, 1, self.num_envs)
@@ -203,6 +204,69 @@ class Pool(EnvOwner):
     def pending(self) -> Array:
         """A new int64 array of the ids, ascending, of the envs that were sent and are not yet received."""
         return self._ready.pending()
+
+    @exclusive
+    def state_dict(self, env_ids: EnvIds = None) -> dict[str, Any]:
+        """Save all that decides what envs do next, for `load_state_dict`.
+
+        That is each env with its wrappers and generators, any reset that is due, and kept reset options.
+        Without `env_ids`, the global generators of the worker processes are saved too.
+
+        Args:
+            env_ids: An env's index, or several; None for all.
+
+        Returns:
+            A new dict of plain values, which `pickle`, `torch.save` and `torch.load` take.
+
+        Raises:
+            UsageError: An env cannot be saved exactly, or is pending.
+        """
+        selection = self._stepper.select(env_ids)
+        self._ready.require_idle(selection)
+        return self._save(selection)
+
+    @exclusive
+    def load_state_dict(self, state: Mapping[str, Any], env_ids: EnvIds = None) -> None:
+        """Put saved envs in the place of these, so that the same actions give the same results.
+
+        Any result of theirs that is in flight or ready is dropped. The pool may have another `num_workers`
+        than the one that was saved. A state holds pickles, so load only your own. An env that is restarted
+        later gets this state again, for its settings, and is then reset.
+
+        Args:
+            state: What `state_dict` returned, in this process or any other.
+            env_ids: Where each env of the state goes, in order; None for all.
+
+        Raises:
+            UsageError: The state is of other envs, of a newer format, or damaged. Nothing has changed.
+        """
+        self._load(State.from_dict(state), self._stepper.select(env_ids))
+
+    @exclusive
+    def copy_env(self, source: int, targets: EnvIds) -> None:
+        """Put one env's state into others, in any worker. Given the same actions, all then step alike.
+
+        The copies include the source's generators. Results of the targets that are pending are dropped.
+
+        Args:
+            source: The index of the env to copy. It must not be pending.
+            targets: An env's index, or several; None for all. The source may be among them.
+
+        Raises:
+            UsageError: The source cannot be saved exactly, or a target is another kind of env. Nothing has
+                changed.
+        """
+        stepper = self._stepper
+        one = stepper.select(check_integer("source", source, 0, self.num_envs - 1))
+        selection = stepper.select(targets) or stepper.selector.everything
+        self._ready.require_idle(one)
+        state, count = stepper.states.save(one), len(selection.env_ids)
+        self._load(state._replace(envs=state.envs * count, seeds=state.seeds * count), selection)
+
+    def _load(self, state: State, selection: Selection | None) -> None:
+        load_envs = self._stepper.states.loader(state, selection)
+        self._ready.discard(None, None, selection)
+        load_envs()
 
     def _batch(self, result: Result, selection: Selection | None) -> Batch:
         return Batch(*result, (selection or self._stepper.selector.everything).env_ids.copy())

@@ -94,6 +94,10 @@ class Selector:
         self._known[ids.tobytes(), pieces] = selection
         return selection
 
+    def rows(self, share: Share) -> list[int]:
+        """Where a share's envs stand in their worker's block."""
+        return (share.env_ids - self._splits[share.worker].start).tolist()  # type: ignore[no-any-return]
+
     def _shares(self, env_ids: Array, pieces: int) -> Iterator[Share]:
         order = env_ids.argsort()
         ascending = env_ids[order]
@@ -138,3 +142,19 @@ class Seeds:
     def restore_call(self, worker: int, generation: int) -> Call:
         seeds = [restart_seed(self._latest[env], env, generation) for env in self._splits[worker]]
         return Session.restore, (seeds,), ()
+
+    def renew(self, worker: int) -> list[int]:
+        """Seeds for a worker's envs that no restart gets, and that are others each time."""
+        envs = self._splits[worker]
+        seeds = [restart_seed(self._latest[env], env, -1) for env in envs]
+        self._latest[envs.start : envs.stop] = seeds
+        return seeds
+
+    def for_restarts(self, env_ids: Array, generations: Sequence[int]) -> list[int]:
+        """What another pool is to `note`, so that its restarts repeat none of the `generations` so far."""
+        latest = [
+            restart_seed(self._latest[env], env, -2 - generation) if generation else self._latest[env]
+            for envs, generation in zip(self._splits, generations, strict=True)
+            for env in envs
+        ]
+        return pick(latest, env_ids)

@@ -23,8 +23,10 @@ from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc.descriptors import explain_shortage
 from shmvec.ipc.process import Child
 from shmvec.stepping.calls import EnvCalls
+from shmvec.stepping.copies import factories_for_copy
 from shmvec.stepping.results import ALL, SCRATCH, InfoStyle, Result, ResultReader, Tables, merged_infos
 from shmvec.stepping.selection import Seeds, Selection, Selector, Share, pick, spread_options
+from shmvec.stepping.states import EnvStates
 from shmvec.workers import protocol as p
 from shmvec.workers import rebuilds
 from shmvec.workers.gate import IN_USE, ForkGuard, close_unless_busy, exclusive
@@ -69,6 +71,7 @@ class Stepper:
         most_workers: int | None = None,
         lend: bool = True,
         libraries: Sequence[str] = (),
+        copyable: bool = False,
     ) -> None:
         """Start workers for `env_fns`, or take over those of a supervisor.
 
@@ -76,7 +79,9 @@ class Stepper:
         With `track_float32`, `tables.reward_is_float32` is kept. An owner that steps into rings of its own
         sets `lend` false, and saves the memory of the slots that would be lent. Workers import `libraries`
         as they start. Without `vector_rewards`, an env that gives one fails, even if it has a `reward_space`.
+        An owner sets `copyable` if `copy.deepcopy` works for all else that it has.
         """
+        self._settings = {name: value for name, value in locals().items() if name not in ("self", "env_fns")}
         self.autoreset_mode = getattr(autoreset_mode, "value", autoreset_mode)
         if self.autoreset_mode not in AUTORESET_MODES:
             raise ValueError(f"autoreset_mode must be one of {AUTORESET_MODES}, not {autoreset_mode!r}")
@@ -94,6 +99,7 @@ class Stepper:
         self._fork_guard = ForkGuard(self.group)
         self.selector = Selector(self.splits)
         self.calls = EnvCalls(self.gate, self.selector, self.options.restart == "env")
+        self.states = EnvStates(self.gate, self.selector, self._seeds, self.autoreset_mode)
         self._ring_ids = itertools.count()
         self._unread: StepTicket | None = None  # The last ticket of `step` or `reset`, until it is read.
         try:
@@ -130,9 +136,26 @@ class Stepper:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "cannot copy or pickle a vector env whose envs are in worker processes; make another from the "
-            "same env_fns"
+            "cannot copy or pickle this object, whose envs are in worker processes; make another from the same "
+            "env_fns, and pass it this one's state_dict() if it has that method"
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stepper":
+        """One with new workers, whose envs are in the state of these."""
+        if not (self._settings["copyable"] and isinstance(self.supervisor, Supervisor)):
+            self.__reduce__()
+        try:
+            state = self.states.save()
+        except UsageError as error:
+            raise TypeError(f"cannot copy this vector env: {error}") from error
+        twin = Stepper(factories_for_copy(self.supervisor, self.calls), **self._settings)
+        try:
+            twin.states.loader(state)()
+        except BaseException:
+            twin.close()
+            raise
+        memo.update({id(self.gate): twin.gate, id(self.group): twin.group})  # Owners hold these too.
+        return twin
 
     @property
     def scratch(self) -> Place:

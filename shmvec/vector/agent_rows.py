@@ -1,7 +1,7 @@
 """Multi-agent envs with one row for each agent, and the Gymnasium VectorEnv of such rows."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from shmvec.buffers.tree import Array, Tree, shape_of
 from shmvec.envs import access
 from shmvec.envs.spaces import same_space
 from shmvec.errors import UsageError
-from shmvec.stepping.owner import StepperOwner
+from shmvec.stepping.owner import StateOwner
 from shmvec.stepping.results import Result
 from shmvec.vector.games import Games, Info, Round, vector_infos
 from shmvec.vector.versions import LEGACY, AutoresetMode
@@ -60,7 +60,7 @@ class AgentRows:
         return self._obs_tree.nest(leaves), result.rewards.ravel(), terminated.ravel(), truncated.ravel()
 
 
-class AgentVectorEnv(StepperOwner, VectorEnv):
+class AgentVectorEnv(StateOwner, VectorEnv):
     """A Gymnasium `VectorEnv` with a row for each agent of each env. Get one from
     `MultiAgentVecEnv.as_vector_env`.
 
@@ -125,6 +125,12 @@ class AgentVectorEnv(StepperOwner, VectorEnv):
 
     def __del__(self) -> None:
         """Older base classes would close the envs here, though other views may still use them."""
+
+    def _own_state(self) -> dict[str, Any]:
+        return self._games.own_state()
+
+    def _load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        self._games.load_with(load_envs, own)
 
     def _infos(self, result: Round) -> Info:
         count, endings = self.num_envs, result.endings

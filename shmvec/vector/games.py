@@ -68,7 +68,9 @@ class Games:
             )
         if not isinstance(env_fns, Supervision):  # A server's envs are `JointEnv`s already.
             env_fns = [functools.partial(JointEnv.build, factory) for factory in check_factories(env_fns)]
-        self.stepper = stepper = Stepper(env_fns, options, autoreset_mode=autoreset_mode, read_infos=_read)
+        self.stepper = stepper = Stepper(
+            env_fns, options, autoreset_mode=autoreset_mode, read_infos=_read, copyable=True
+        )
         self.num_envs = stepper.num_envs
         try:
             self.agents = self._common_agents()
@@ -123,6 +125,14 @@ class Games:
         selection = self.stepper.select(env_ids)
         count = self.num_envs if selection is None else len(selection.env_ids)
         return self.stepper.calls.apply(on_parallel_env, [(function, *args)] * count, selection, key=key)
+
+    def own_state(self) -> dict[str, Any]:
+        return {"games": (self.alive, self._started, self._gives_final_states, self._cut)}
+
+    def load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        self._states.forget()
+        load_envs()
+        self.alive, self._started, self._gives_final_states, self._cut = own["games"]
 
     def close(self) -> None:
         self.stepper.close()

@@ -9,6 +9,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space
 
 from shmvec.buffers.tree import Array
+from shmvec.stepping.owner import StateOwner
 from shmvec.stepping.pool import EnvOwner
 from shmvec.vector.agent_rows import AgentVectorEnv
 from shmvec.vector.games import Games, Info, Round, vector_infos
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 ByAgent = dict[Any, Any]
 
 
-class MultiAgentVecEnv(EnvOwner):
+class MultiAgentVecEnv(EnvOwner, StateOwner):
     """N PettingZoo parallel envs, with `{agent: array[N, ...]}` in and out.
 
     Every result has every possible agent. Where an agent has left or has yet to join, its observation is
@@ -167,6 +168,12 @@ class MultiAgentVecEnv(EnvOwner):
 
     def _apply(self, function: Callable[..., Any], args: Any, env_ids: Any, key: Any = None) -> list[Any]:
         return self._games.apply(function, args, env_ids, key)
+
+    def _own_state(self) -> dict[str, Any]:
+        return self._games.own_state()
+
+    def _load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        self._games.load_with(load_envs, own)
 
     def _known(self, agent: Any) -> Any:
         if agent not in self._action_spaces:

@@ -14,6 +14,7 @@ from shmvec.buffers.records import Rows
 from shmvec.buffers.tree import Array
 from shmvec.envs.adapters import Adapter, GymEnv, Step, adapt, five_values
 from shmvec.errors import MismatchError
+from shmvec.stepping.owner import StateOwner
 from shmvec.stepping.pool import EnvOwner
 from shmvec.stepping.results import Tables
 from shmvec.vector.wrapping import wrapping_stepper
@@ -22,7 +23,7 @@ from shmvec.workers.options import PoolOptions
 _NO_INFO: dict[str, Any] = {}
 
 
-class PlainVecEnv(EnvOwner):
+class PlainVecEnv(EnvOwner, StateOwner):
     """A vector env of flat float64 arrays, for hand-written envs and trainers.
 
     An env needs only `obs_dim`, `act_dim`, `reset() -> obs` and `step(action) -> (obs, reward, terminated,
@@ -42,7 +43,7 @@ class PlainVecEnv(EnvOwner):
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Unpack[PoolOptions]) -> None:
         self._stepper = stepper = wrapping_stepper(
-            env_fns, as_flat, options, read_infos=_truncated_final_obs, equal_spaces=(), vector_rewards=True
+            env_fns, as_flat, options, read_infos=_truncated_final_obs, equal_spaces=(), vector_rewards=True, copyable=True
         )
         self.n = stepper.num_envs
         self.obs_dim: int = stepper.obs_tree.leaves[0].shape[0]

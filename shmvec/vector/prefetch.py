@@ -7,6 +7,7 @@ Whatever is unusual, from an exception to a new shape, falls back on an ordinary
 Workers import this module, so it must not import SB3.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,6 +55,9 @@ class Prefetcher:
         self._stepper = stepper
         self._table: tuple[_Layout, Arena] | None = None
         self._asked = self._coming = self._ready = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Prefetcher":
+        return Prefetcher(copy.deepcopy(self._stepper, memo), self.method)
 
     def before_step(self) -> None:
         self._ready = False

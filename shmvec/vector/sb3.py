@@ -48,6 +48,7 @@ class ShmVecEnv(StepperVecEnv):
             equal_spaces=(),
             track_float32=True,
             vector_rewards=True,
+            copyable=True,
         )
         self._hidden_attrs: set[str] = set()  # Those that `set_attr` has warned of.
         self._masks = Prefetcher(stepper, "action_masks")
@@ -151,6 +152,10 @@ class ShmVecEnv(StepperVecEnv):
         """
         super().close()
         self._masks.close()
+
+    def _load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        self._masks.forget()
+        super()._load_with(load_envs, own)
 
     def _before_step(self) -> None:
         self._require_open()

@@ -118,6 +118,12 @@ class AgentVecEnv(StepperVecEnv):
         super().close()
         self._games.close()
 
+    def _own_state(self) -> dict[str, Any]:
+        return super()._own_state() | self._games.own_state()
+
+    def _load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        super()._load_with(lambda: self._games.load_with(load_envs, own), own)
+
     def _apply_to_rows(
         self, function: Callable[..., Any], args: Sequence[Any], rows: list[int], key: Hashable
     ) -> list[Any]:

@@ -13,7 +13,7 @@ from gymnasium import Space
 from shmvec.buffers.tree import Array, Tree
 from shmvec.envs import access
 from shmvec.errors import UsageError
-from shmvec.stepping.owner import StepperOwner
+from shmvec.stepping.owner import StateOwner
 from shmvec.stepping.stepper import StepTicket
 
 try:
@@ -31,7 +31,7 @@ class ClosedError(UsageError, OSError):
     """SubprocVecEnv raises OSError once it is closed."""
 
 
-class StepperVecEnv(StepperOwner, VecEnv):
+class StepperVecEnv(StateOwner, VecEnv):
     """A VecEnv over `_stepper`, which a subclass sets before it calls this constructor."""
 
     def __init__(self, num_rows: int, observation_space: Space[Any], action_space: Space[Any]) -> None:
@@ -145,6 +145,20 @@ class StepperVecEnv(StepperOwner, VecEnv):
     def _require_open(self) -> None:
         if self._stepper.closed:
             raise ClosedError(f"this {type(self).__name__} is closed")
+
+    def _require_between_steps(self, method: str) -> None:
+        self._require_open()
+        if self.waiting:
+            raise UsageError(f"{method} must wait for the pending step: call step_wait first")
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"sb3": (self.reset_infos, self._seeds, self._options)}
+
+    def _load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        self._ticket = None
+        load_envs()
+        if "sb3" in own and len(own["sb3"][0]) == self.num_envs:
+            self.reset_infos, self._seeds, self._options = own["sb3"]
 
     def _take_flight(self) -> StepTicket:
         ticket, self._ticket = self._ticket, None

@@ -15,7 +15,7 @@ from shmvec.envs import access
 from shmvec.envs.rewards import without_reward_keys
 from shmvec.envs.spaces import same_space
 from shmvec.errors import ShmvecError
-from shmvec.stepping.owner import StepperOwner
+from shmvec.stepping.owner import StateOwner
 from shmvec.stepping.results import Result
 from shmvec.stepping.stepper import Stepper
 from shmvec.vector.versions import LEGACY, AutoresetMode, read_infos, set_attribute
@@ -39,7 +39,7 @@ class ShmVectorEnvOptions(PoolOptions, total=False):
     max_concurrency: int | None
 
 
-class ShmVectorEnv(StepperOwner, VectorEnv):
+class ShmVectorEnv(StateOwner, VectorEnv):
     """A `gymnasium.vector.VectorEnv` with the arguments and methods of `AsyncVectorEnv`.
 
     A worker holds several envs. Everything that it returns is the caller's to keep and to change. The layout
@@ -66,7 +66,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             `shmvec.workers.options.PoolOptions`.
 
     Attributes:
-        observations: Those of the latest reset or step.
+        observations: Those of the latest reset or step, or those that were saved with a state that is loaded.
         reward_space: That of one env, as in MO-Gymnasium's vector envs. It is there only if every env has
             one, of the same shape and of two or more numbers.
     """
@@ -145,6 +145,7 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             equal_spaces=["action_space"] * LEGACY + ["observation_space"] * (observation_mode == "same"),
             most_workers=max_concurrency,  # A worker is inside one env at a time.
             vector_rewards=True,
+            copyable=True,
         )
         self.num_envs = stepper.num_envs
         self.single_observation_space, self.single_action_space, metadata, self.render_mode = stepper.specs[0]
@@ -365,8 +366,19 @@ class ShmVectorEnv(StepperOwner, VectorEnv):
             name = expected.value
             raise NoAsyncCallError(f"{name}_wait has nothing to wait for: call {name}_async first", name)
         seconds = check_seconds("timeout", timeout, zero=True)
-        self._state = _IDLE
-        return self._pending, seconds
+        ticket, self._pending, self._state = self._pending, None, _IDLE
+        return ticket, seconds
+
+    def _require_between_steps(self, method: str) -> None:
+        self._require_idle(method)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"observations": self.observations}
+
+    def _load_with(self, load_envs: Callable[[], None], own: dict[str, Any]) -> None:
+        self._require_idle("load_state_dict")
+        load_envs()
+        self.observations = own.get("observations")
 
     def _start_reset(self, seed: Any, options: Any, keep_options: bool) -> Any:
         if isinstance(seed, np.integer):

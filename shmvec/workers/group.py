@@ -52,6 +52,8 @@ class WorkerGroup:
         self.links: list[Link] = []
         self.numbers = itertools.count(1)  #: For tickets.
         self.refusal: str | None = None  #: Why it can only be closed.
+        #: Whether envs may report a restart that `restarts` does not count, as after recycling.
+        self.may_report_restarts = False
         count = len(supervisor.splits)
         relays = count > _MOST_WOKEN_DIRECTLY and None not in supervisor.pids()
         #: For an order to all workers while they are idle: the flag to add, and the sequence to send it in.
@@ -92,6 +94,16 @@ class WorkerGroup:
             link.abandon()
             link.fail(link.unfinished(), WorkerDiedError(f"{self.supervisor.name(link.worker)} was stopped"))
         self.supervisor.remove(workers)
+
+    def recycle(self, handovers: Mapping[int, Request]) -> None:
+        """Replace these idle workers. That counts as no restart, and each replacement runs its request in
+        place of `after_restart`."""
+        self.resume()
+        self.may_report_restarts = self._troubled = True
+        for worker, request in handovers.items():
+            self.links[worker].handover = request
+        self._recover()
+        self.run({worker: self.request(worker, Session.beat) for worker in handovers})
 
     def close(self, timeout: float | None = None) -> None:
         if os.getpid() != self._pid:
@@ -364,6 +376,8 @@ class WorkerGroup:
                 link.words[DONE] = link.last_number()
 
     def _recover(self) -> None:
+        if recycled := [link for link in self.links if link.handover is not None and link.fault is None]:
+            self._recycle(recycled)
         for worker in range(len(self.links)):
             while (link := self.links[worker]).fault is not None:
                 link.abandon()
@@ -377,6 +391,19 @@ class WorkerGroup:
                 link.fail(link.unfinished(), link.fault)
                 break
         self._troubled = False
+
+    def _recycle(self, links: Sequence[Link]) -> None:
+        """Start their replacements together. If that fails, each is a failed worker that needs a restart."""
+        for link in links:
+            link.abandon()
+        try:
+            with explain_shortage():
+                self.supervisor.recycle([link.worker for link in links])
+                for link in links:
+                    self._take_over(link, self._link(link.worker, link.generation))
+        except faults.StartFailed as failed:
+            for link in links:
+                link.fault = faults.duplicate(failed.error)
 
     def _fail_spent_ticket(self, link: Link) -> None:
         """Fail the oldest unfinished ticket if no other worker may run it."""
@@ -400,14 +427,20 @@ class WorkerGroup:
             _use_retry(old)
             old.fault, old.generation = failed.error, generation
             return True
-        function, args, descriptors = self._after_restart(worker, generation)
-        link.take_over(old, [Request(link.codec.dumps((function, args)), descriptors)])
+        self._take_over(old, link)
+        return True
+
+    def _take_over(self, old: Link, link: Link) -> None:
+        worker, setup = old.worker, old.handover
+        if setup is None:
+            function, args, descriptors = self._after_restart(worker, link.generation)
+            setup = Request(link.codec.dumps((function, args)), descriptors)
+        link.take_over(old, [setup])
         links = [link if each is old else each for each in self.links]
         for each in {link, links[max(worker // FAN_OUT - 1, 0)]}:
             self._send_relays(each, links)
         _use_retry(old)
         self.links[worker] = link  # This one store ends the fault; an interrupt before it starts over.
-        return True
 
     def _give_up(self) -> Exception:
         first = next(link.fault for link in self.links if link.fault is not None)

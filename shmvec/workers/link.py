@@ -83,6 +83,7 @@ class Link:
         self.failure: list[faults.Report] | None = None  #: What its envs raised.
         self.hung_up = False
         self.fault: Exception | None = None  #: Why the worker must be replaced.
+        self.handover: Request | None = None  #: If it is being recycled, what its replacement runs to go on.
         self.generation = 0  #: How many workers came before this one.
         self.rebuilds = 0  #: How many of its envs this worker has rebuilt, as far as the group has counted.
         self.to_count: dict[int, list[faults.Report]] = {}  #: By number: why it rebuilt the others.

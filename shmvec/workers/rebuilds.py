@@ -4,6 +4,7 @@ It tells the client first, and does not wait for an answer. If no restart is lef
 env's error in place of reading the order's results.
 """
 
+import functools
 import hashlib
 import logging
 import secrets
@@ -43,15 +44,25 @@ def apply_and_keep(
     """`Session.apply`, which is repeated on a rebuilt env until a later call on it has the same key."""
     results = session.apply(rows, function, copy_unless_shared(args))
     for row, arguments in zip(rows, args, strict=True):
+        keep(session, row, key, functools.partial(_apply_again, session, row, function, arguments))
+    return results
+
+
+def keep(session: Session, row: int, key: Hashable, repeat: Callable[[], None]) -> None:
+    """If envs are rebuilt, call `repeat` after this one is, until something else is kept under the key."""
+    if _Rebuilder in session.state:
         calls = session.state[_Rebuilder].kept[row]
         calls.pop(key, None)  # The dict's order is the order of replay.
-        calls[key] = function, arguments
-    return results
+        calls[key] = repeat
+
+
+def _apply_again(session: Session, row: int, function: Callable[..., Any], arguments: Any) -> None:
+    session.block.apply(row, function, copy_unless_shared(arguments))
 
 
 class _Rebuilder:
     def __init__(self, session: Session, most: int) -> None:
-        self.kept: list[dict[Hashable, tuple[Callable[..., Any], Any]]] = [{} for _ in session.envs]
+        self.kept: list[dict[Hashable, Callable[[], None]]] = [{} for _ in session.envs]
         self._session, self._most, self._count = session, most, 0
 
     def __call__(self, errors: Mapping[int, BaseException], during: str) -> None:
@@ -78,8 +89,9 @@ class _Rebuilder:
             block.envs[row].close()
         except Exception as error:
             log.warning("env %d could not close after its error: %s", env, faults.headline(error))
-        block.rebuild(row)
-        for function, arguments in self.kept[row].values():
-            block.apply(row, function, copy_unless_shared(arguments))
         # The new seed becomes the last one, so the next rebuild gets another. Workers count from 1.
-        block.restore_one(row, restart_seed(block.last_seeds.get(row, secrets.randbits(64)), env, 0))
+        seed = restart_seed(block.last_seeds.get(row, secrets.randbits(64)), env, 0)
+        block.rebuild(row)
+        for repeat in self.kept[row].values():
+            repeat()
+        block.restore_one(row, seed)

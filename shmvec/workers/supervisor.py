@@ -1,5 +1,6 @@
 """The supervisor owns the workers: it starts, replaces and ends them. It is never on the hot path."""
 
+import contextlib
 import logging
 import math
 import os
@@ -72,6 +73,9 @@ class Supervision(Protocol):
         Raises `StartFailed` if the replacement cannot be built. Asking twice for one generation counts once.
         """
 
+    def recycle(self, workers: Sequence[int]) -> None:
+        """Replace these workers, which have not failed. It uses no restart. Raises `StartFailed`."""
+
     def remove(self, workers: Sequence[int]) -> None:
         """End these workers for good."""
 
@@ -94,7 +98,7 @@ class Supervisor:
 
         Without `env_fns` it starts none. `add` then starts workers that hold a `Resident`, numbered from 1.
         """
-        self._factories = factories = [] if env_fns is None else check_factories(env_fns)
+        self.factories = factories = [] if env_fns is None else check_factories(env_fns)
         self._options, self._libraries, self._session_codec = options, libraries, session_codec
         self._first_index = int(env_fns is None)
         self.splits: list[range] = []
@@ -142,9 +146,9 @@ class Supervisor:
             if processes and self._launcher is None:
                 sweep_names()
                 self._launcher = Launcher(
-                    self._factories,
+                    self.factories,
                     self._options,
-                    needs_copies=len(self._factories) > len(splits) or self._options.restart == "env",
+                    needs_copies=len(self.factories) > len(splits) or self._options.restart == "env",
                     libraries=self._libraries,
                     session_codec=self._session_codec,
                 )
@@ -196,10 +200,18 @@ class Supervisor:
         self.replace([worker])
         return True
 
+    def recycle(self, workers: Sequence[int]) -> None:
+        assert self._launcher is not None
+        if self.max_restarts:
+            return self.replace(workers)
+        with contextlib.closing(self._launcher):  # It has kept no template, and needs one only for now.
+            self._launcher.start_template(workers, replaces=False)
+            self.replace(workers)
+
     def replace(self, workers: Sequence[int]) -> None:
         """End these workers and start others, whatever `max_restarts` says. Raises `StartFailed`."""
         for error in self._stop([self.workers[worker] for worker in workers], None, LEAVE_SECONDS):
-            log.warning("an env of a failed worker could not close: %s", faults.headline(error))
+            log.warning("an env of a replaced worker could not close: %s", faults.headline(error))
         with explain_shortage():
             self._start(workers)
         self.warn_of_differences()
@@ -239,7 +251,7 @@ class Supervisor:
             envs = self.splits[index]
             if index in self._inline:
                 import_libraries(self._libraries)
-                factories = self._factories[envs.start : envs.stop]
+                factories = self.factories[envs.start : envs.stop]
                 options = self._options
                 self.workers[index] = InlineWorker(factories, envs, options.worker_init, options.accelerate)
             else:

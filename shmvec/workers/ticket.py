@@ -1,7 +1,7 @@
 """One order for some workers, and what came back."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from shmvec.ipc.channel import Message
 from shmvec.workers.protocol import BELL, CALL, REQUEST
@@ -30,6 +30,9 @@ class Ticket:
         self.requests: Mapping[int, Request] | None = None  #: By worker.
         #: By worker: its reply, or why it has none. A step has one only if some of its results were pickled.
         self.replies: dict[int, Message | Exception] | None = None
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise TypeError("a vector env cannot be copied while a step is pending; take its result first")
 
     def answer(self, worker: int, reply: Message | Exception) -> None:
         if self.replies is None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from shmvec.context.generators import find_unseeded
+from shmvec.context import generators
 from shmvec.context.libraries import import_libraries
 from shmvec.envs.block import Block, EnvSpec
 from shmvec.envs.spaces import same_space
@@ -35,7 +35,7 @@ def prepare_template(argv: list[str], libraries: Sequence[str]) -> None:
     """A template imports this module to run this, and so has all the code that its forks run."""
     sys.argv = argv
     import_libraries(libraries)
-    find_unseeded()
+    generators.find_unseeded()
 
 
 def main(channel: Channel, inherited: Inherited | None) -> None:
@@ -60,6 +60,7 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
     try:
         if launch.envs and not launch.generation:
             report_settings(line)
+        generators.watch()
         line.tell(Line.BUILT, codec.dumps(_share_equal_spaces(block.specs)))
         while (message := channel.receive()).tag == Line.ATTACH:
             line.tell(Line.ATTACHED, b"")

@@ -1,7 +1,8 @@
 """The block of a native vector env."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -12,9 +13,10 @@ from shmvec.buffers.actions import as_array
 from shmvec.buffers.columns import object_array
 from shmvec.buffers.records import ALL, RecordWriter, Rows
 from shmvec.buffers.tree import Array, Leaf
+from shmvec.envs import saved, snapshots
 from shmvec.envs.batched.infos import full_columns, info_of, split_finals
 from shmvec.envs.batched.shards import Output, Shard
-from shmvec.envs.block import DISABLED, NEXT_STEP, SAME_STEP, BlockBuffers, NoOptions, SlotView
+from shmvec.envs.block import DISABLED, NEXT_STEP, SAME_STEP, BlockBuffers, EnvsFailed, NoOptions, SlotView
 from shmvec.errors import MismatchError, ShmvecError, UsageError
 
 
@@ -92,9 +94,59 @@ class BatchedBlock:
         single = self._shard.single(row)
         return function(_Row(self._shard, row) if single is None else single, *args)
 
+    def save(self, rows: Sequence[int]) -> list[bytes]:
+        """The first env's state is that of the whole shard. The others say only where they stand in it."""
+        if not rows:
+            return []
+        with self._as_a_whole(rows):
+            whole = {
+                "env": snapshots.save(self._shard.env),
+                "obs": self._obs,
+                "ended": self._ended,
+                "due": self._due,
+            }
+            return [
+                saved.pack(saved.BATCHED, place=(row, len(rows)), **({} if row else whole)) for row in rows
+            ]
+
+    def loader(self, rows: Sequence[int], states: Sequence[bytes]) -> Callable[[], None]:
+        if not rows:
+            return lambda: None
+        with self._as_a_whole(rows):
+            whole, *_ = each = [saved.unpack(saved.BATCHED, state) for state in states]
+            if [parts["place"] for parts in each] != [(row, len(rows)) for row in rows]:
+                raise UsageError(
+                    f"the state is of a batch of {whole['place'][1]} envs, which are one object, but this "
+                    f"worker has {len(rows)}; use the num_workers with which it was saved, and keep the order"
+                )
+            load_env = snapshots.loader(self._shard.env, whole["env"])
+
+        def load() -> None:
+            load_env()
+            self._obs, self._ended, self._due = whole["obs"], whole["ended"], whole["due"]
+            self._owns_obs = False
+
+        return load
+
+    def libraries(self, rows: Sequence[int]) -> dict[str, str]:
+        return snapshots.libraries(self._shard.env)
+
     def close(self, before: Callable[[int], None]) -> None:
         before(0)
         self._shard.env.close()
+
+    @contextlib.contextmanager
+    def _as_a_whole(self, rows: Sequence[int]) -> Iterator[None]:
+        """Around saving or loading, which works for all the envs or for none."""
+        try:
+            if len(rows) < len(self._all):
+                raise UsageError(
+                    f"the envs of {self._shard.name} are one object, so they are saved and loaded only all "
+                    "together; leave out env_ids"
+                )
+            yield
+        except Exception as error:
+            raise EnvsFailed(dict.fromkeys(rows, error)) from None
 
     def _step(self, rows: Sequence[int], actions: list[Any], out: SlotView) -> None:
         shard, mode = self._shard, self._buffers.autoreset_mode
