@@ -4,13 +4,17 @@
     python examples/ppo.py --env HalfCheetah-v5 --steps 2000000 --out runs/cheetah
     python examples/ppo.py --env HalfCheetah-v5 --steps 4000000 --out runs/cheetah --resume
 
-The output folder gets checkpoint.pt, curve.png and result.json.
+The output folder gets checkpoint.pt, curve.png and result.json. On Ctrl-C or SIGTERM it finishes its update,
+saves and exits. With --resume it then ends with the same weights, bit for bit, as a run that never stopped.
 """
 
 import argparse
+import contextlib
 import json
 import math
+import signal
 import time
+import warnings
 from collections import Counter, deque
 from functools import partial
 from pathlib import Path
@@ -23,7 +27,7 @@ from torch import nn
 
 import shmvec
 
-CHECKPOINT_FORMAT = "shmvec-ppo-example", 1
+CHECKPOINT_FORMATS = ("shmvec-ppo-example", 1), ("shmvec-ppo-example", 2)  # Version 2 adds the envs.
 CHECKPOINT_SECONDS = 30
 # Defaults for single envs. With the common ones, some seeds of Pendulum stall for long.
 TUNED = {"Pendulum-v1": {"gamma": 0.97, "lam": 0.8, "entropy": 0.01}}
@@ -194,7 +198,7 @@ class Trainer:
 
     def save(self, path):
         state = {
-            "format": CHECKPOINT_FORMAT,
+            "format": CHECKPOINT_FORMATS[-1],
             "network": (self.args.env, self.args.width),
             "agent": self.agent.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -202,24 +206,35 @@ class Trainer:
             "rng": torch.get_rng_state(),
             "steps": self.steps,
             "curve": self.curve,
+            "recent": list(self.recent),
+            "num_envs": self.collector.num_envs,
         }
+        try:
+            state["collector"] = self.collector.state_dict()
+        except shmvec.UsageError as error:  # Such as Box2D's envs.
+            warnings.warn(f"a resumed run will begin new episodes: {error}", stacklevel=1)
         torch.save(state, draft := path.with_suffix(".tmp"))
         draft.replace(path)  # So a crash while saving leaves the last checkpoint whole.
 
     def load(self, path):
-        """Envs cannot be saved, so they begin new episodes. The settings are those of this run."""
-        state = torch.load(path, weights_only=True)
-        for key, ours in ("format", CHECKPOINT_FORMAT), ("network", (self.args.env, self.args.width)):
-            if state.get(key) != ours:
-                raise SystemExit(f"{path} has the {key} {state.get(key)}, but this run needs {ours}")
+        """The settings are those of this run."""
+        state, collector = torch.load(path, weights_only=True), self.collector
+        for key, ours in ("format", CHECKPOINT_FORMATS), ("network", [(self.args.env, self.args.width)]):
+            if state.get(key) not in ours:
+                raise SystemExit(f"{path} has the {key} {state.get(key)}, but this run needs {ours[-1]}")
         self.agent.load_state_dict(state["agent"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.optimizer.param_groups[0]["lr"] = self.args.lr
-        self.collector.normalizer = shmvec.Normalizer.from_state_dict(state["normalizer"])
-        self.collector.normalizer.gamma = self.args.gamma
         self.steps, self.curve = state["steps"], state["curve"]
         torch.set_rng_state(state["rng"])
-        self.collector.reset(first_seed(self.args.seed, self.steps))
+        if state.get("collector") and state["num_envs"] == collector.num_envs:
+            collector.load_state_dict(state["collector"])
+            self.recent.extend(state["recent"])
+        else:
+            print(f"{path} does not hold {collector.num_envs} envs, so they begin new episodes.")
+            collector.normalizer = shmvec.Normalizer.from_state_dict(state["normalizer"])
+            collector.reset(first_seed(self.args.seed, self.steps))
+        collector.normalizer.gamma = self.args.gamma
 
 
 def first_seed(seed, steps, purpose=0):
@@ -235,15 +250,40 @@ def make_collector(args):
         groups=args.groups,
         normalizer=shmvec.Normalizer(gamma=args.gamma),
         num_workers=args.num_workers,
+        worker_init=None if args.num_workers == 0 else outlive_sigterm,
     )
 
 
-def train(trainer, checkpoint):
+def outlive_sigterm(worker):
+    """A scheduler signals every process of a job, and the workers must live until their envs are saved."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def stop_requests():
+    """A list that gets each SIGINT or SIGTERM, in place of its usual effect. A second Ctrl-C acts at once."""
+    received, usual = [], {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def note(number, frame):
+        received.append(number)
+        if number == signal.SIGINT:
+            signal.signal(number, usual[number])
+
+    try:
+        for number in usual:
+            signal.signal(number, note)
+        yield received
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+def train(trainer, checkpoint, stops):
     """Returns the evaluation that reached the target, if one did."""
     args, saved = trainer.args, time.monotonic()
     with Progress() as progress:
         bar = progress.add_task(args.env, total=args.steps, completed=trainer.steps)
-        while trainer.steps < args.steps:
+        while trainer.steps < args.steps and not stops:
             trainer.iterate()
             if time.monotonic() - saved > CHECKPOINT_SECONDS:
                 trainer.save(checkpoint)
@@ -280,13 +320,12 @@ def main(argv=None):
         if args.resume:
             trainer.load(checkpoint)
         first_step = trainer.steps
-        try:
-            score = train(trainer, checkpoint)
-        except KeyboardInterrupt:
+        with stop_requests() as stops:
+            score = train(trainer, checkpoint, stops)
             trainer.save(checkpoint)
+        if stops:
             print(f"Stopped after {trainer.steps:,} steps. Go on with --resume.")
-            raise SystemExit(130) from None
-        trainer.save(checkpoint)
+            raise SystemExit(128 + stops[0])
         score = trainer.evaluate() if score is None else score
 
     print(f"mean return {score:.1f} over {args.eval_episodes} episodes, after {trainer.steps:,} steps")

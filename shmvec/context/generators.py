@@ -62,7 +62,7 @@ def load(saved: bytes) -> None:
 
 
 def branch(saved: Sequence[bytes], first_env: int) -> None:
-    """For a worker that holds other envs than any that was saved. It must not draw as it did from the start."""
+    """For a worker that holds other envs than any that was saved: seeds that the run has not had yet."""
     root = hashlib.blake2b(b"".join(saved)).digest()
     _seed((root, first_env, name) for name in ("random", "numpy", "torch"))
     _watch_unless(any(pickle.loads(each)[1] for each in saved))

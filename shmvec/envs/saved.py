@@ -1,4 +1,4 @@
-"""The form in which a block hands out the state of one env. Users store these, so they name no class of ours."""
+"""How a block hands out the state of one env. Users store these, so they name no class of ours."""
 
 import pickle
 from typing import Any

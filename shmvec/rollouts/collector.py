@@ -189,7 +189,7 @@ class RolloutCollector(EnvOwner, StateOwner):
             A new dict of plain values, which `pickle`, `torch.save` and `torch.load` take.
 
         Raises:
-            UsageError: An env cannot be saved exactly, or an error or interrupt has left a rollout unfinished.
+            UsageError: An env cannot be saved exactly, or an error has left a rollout unfinished.
         """
         return super().state_dict()
 

@@ -33,10 +33,8 @@ class State(NamedTuple):
     @classmethod
     def from_dict(cls, state: Any) -> "State":
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-            raise UsageError(
-                f'the state must be a dict that state_dict returned, whose "format" is "{FORMAT}", but is '
-                f"{f'a dict of {list(state)[:8]}' if isinstance(state, Mapping) else f'a {type(state).__name__}'}"
-            )
+            given = f"a dict of {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
+            raise UsageError(f"the state must be the dict that state_dict returned, but is {given}")
         if isinstance(version := state.get("version"), int) and version > VERSION:
             raise UsageError(
                 f"the state has version {version}, from shmvec {state.get('shmvec')}, but shmvec "

@@ -141,8 +141,8 @@ def _warn_of_upgrades(saved: Mapping[str, str], installed: Mapping[str, str]) ->
     for name in sorted(saved.keys() & installed.keys() - {"shmvec"}):
         if saved[name] != installed[name]:
             warnings.warn(
-                f"the state was saved with {name} {saved[name]}, and is loaded with {installed[name]}, so the "
-                "envs may go on differently, or fail; install that version, or reset the envs",
+                f"the state was saved with {name} {saved[name]}, and is loaded with {installed[name]}, so "
+                "the envs may go on differently, or fail; install that version, or reset the envs",
                 RuntimeWarning,
                 stacklevel=1,
             )

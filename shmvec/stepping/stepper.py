@@ -136,8 +136,8 @@ class Stepper:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "cannot copy or pickle this object, whose envs are in worker processes; make another from the same "
-            "env_fns, and pass it this one's state_dict() if it has that method"
+            "cannot copy or pickle this object, whose envs are in worker processes; make another from the "
+            "same env_fns, and pass it this one's state_dict() if it has that method"
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stepper":

@@ -184,13 +184,15 @@ def test_files_that_an_env_left_open_are_flushed_and_its_exit_handlers_run(tmp_p
 def test_a_refused_copy_leaves_the_pool_working(options):
     with shmvec.ShmVectorEnv(counters(2), **options) as envs:
         envs.reset()
-        for attempt in copy.deepcopy, pickle.dumps, cloudpickle.dumps:
+        for attempt in pickle.dumps, cloudpickle.dumps:
             with pytest.raises((TypeError, AttributeError, pickle.PicklingError)):
                 attempt(envs)
-        with pytest.raises(TypeError, match="make another from the same env_fns"):
+        envs.step_async([0, 0])
+        with pytest.raises(TypeError, match="while a step is pending"):
             copy.deepcopy(envs)
+        envs.step_wait()
         gc.collect()
-        assert envs.step([0, 0])[1].tolist() == [1, 1]
+        assert envs.step([0, 0])[1].tolist() == [2, 2]
         assert envs.get_attr("index") == (0, 1)
 
 

@@ -1,11 +1,13 @@
 import json
+import os
+import shutil
 import signal
 
 import pytest
 import torch
 
 from examples import ppo
-from tests.support import assert_same
+from tests.support import ROOT, assert_same, run_script
 
 
 @pytest.fixture
@@ -39,8 +41,11 @@ def test_resumes_after_ctrl_c_with_all_that_it_had(run, tmp_path, monkeypatch):
         state = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
         return state, (state["agent"], state["optimizer"]["state"], state["rng"])
 
+    sent = []
+
     def interrupted(trainer, obs):
-        if trainer.steps == 4096:
+        if trainer.steps == 2048 and not sent:  # It finishes this rollout and its update.
+            sent.append(signal.SIGINT)
             signal.raise_signal(signal.SIGINT)
         return trainer.agent.act(obs)
 
@@ -62,3 +67,43 @@ def test_resumes_after_ctrl_c_with_all_that_it_had(run, tmp_path, monkeypatch):
     result = run("--resume", "--steps=6000", "--num-envs=20")
     assert result["steps"] == saved()[0]["normalizer"]["returns"]["count"] == 4096 + 20 * 128
     assert list(map(tuple, result["curve"][:-1])) == before["curve"]
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "Hopper-v5"])
+def test_a_run_that_a_scheduler_stops_ends_as_one_that_it_did_not(env, tmp_path, monkeypatch):
+    def arguments(name, workers):
+        small = "--num-envs=6", "--horizon=40", "--steps=1440", "--eval-episodes=1", "--epochs=2"
+        return [f"--env={env}", f"--out={tmp_path / name}", f"--num-workers={workers}", *small]
+
+    def signalled(trainer, obs):
+        if trainer.steps == 480:
+            for pid in *trainer.collector.worker_pids, os.getpid():
+                os.kill(pid, signal.SIGTERM)
+        return trainer.agent.act(obs)
+
+    ppo.main(arguments("whole", 0))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(ppo.Trainer, "timed_policy", signalled)
+        ppo.main(arguments("stopped", 2))
+    assert torch.load(tmp_path / "stopped/checkpoint.pt")["steps"] == 720
+    run_script(f"from examples import ppo; ppo.main({[*arguments('stopped', 3), '--resume']})", tmp_path)
+
+    whole, resumed = (torch.load(tmp_path / name / "checkpoint.pt") for name in ("whole", "stopped"))
+    torch.testing.assert_close(resumed["agent"], whole["agent"], rtol=0, atol=0)
+    for key in "steps", "curve", "normalizer":
+        assert_same(resumed[key], whole[key])
+
+
+def test_resumes_from_a_checkpoint_of_the_first_release(run, tmp_path):
+    released = ROOT / "tests/released/ppo_checkpoint_0_1_0.pt"
+    shutil.copy(released, tmp_path / "checkpoint.pt")
+    run("--resume", "--width=8", "--steps=1")
+    old, new = torch.load(released), torch.load(tmp_path / "checkpoint.pt")
+    torch.testing.assert_close((new["agent"], new["rng"]), (old["agent"], old["rng"]), rtol=0, atol=0)
+    assert run("--resume", "--width=8", "--steps=3000")["steps"] == old["steps"] + 2048
+
+
+def test_saves_all_but_envs_that_cannot_be_saved(run):
+    with pytest.warns(UserWarning, match="a resumed run will begin new episodes.*LunarLander"):
+        run("--env=LunarLander-v3", "--steps=1", "--horizon=4")
+        assert run("--env=LunarLander-v3", "--steps=100", "--horizon=4", "--resume")["steps"] == 128
