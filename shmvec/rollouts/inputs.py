@@ -89,5 +89,7 @@ class Source(NamedTuple):
     def of(cls, stepper: Stepper) -> "Source":
         reader, group = stepper.reader, stepper.group
         tables = reader.tables.info, reader.tables.final_info, reader.tables.final_obs
-        source = cls(*tables, reader.pickled_obs, group.schemas, lambda: group.may_report_restarts or group.restarts())
+        source = cls(
+            *tables, reader.pickled_obs, group.schemas, lambda: group.may_report_restarts or group.restarts()
+        )
         return source._replace(read_rewards=reader.vector_rewards.read) if reader.vector_rewards else source

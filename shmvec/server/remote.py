@@ -140,19 +140,22 @@ class RemoteSupervisor:
             self._ask("give_up", worker=worker)
             return False
         self.restarts[worker] = generation
-        self.replace([worker], reason)
+        self._replace([worker], reason)
         log.warning("the server %r has restarted worker %d: %s", self._name, worker, reason)
         return True
 
-    def replace(self, workers: Sequence[int], reason: str | None = None) -> None:
-        """As `Supervisor.replace`. Without a `reason` they are healthy, and the server counts no restart."""
-        self._pids = self._ask("replace", workers=list(workers), reason=reason)[0]["pids"]
+    def recycle(self, workers: Sequence[int]) -> None:
+        self._replace(workers, None)
 
     def remove(self, workers: Sequence[int]) -> None:
         raise ShmvecError("only the server can end its workers")
 
     def close(self, timeout: float | None = None) -> None:
         self._channel.close()
+
+    def _replace(self, workers: Sequence[int], reason: str | None) -> None:
+        """Without a `reason` they are healthy, and the server counts no restart."""
+        self._pids = self._ask("replace", workers=list(workers), reason=reason)[0]["pids"]
 
     def _ask(self, request: str, **fields: Any) -> tuple[dict[str, Any], Sequence[Descriptor]]:
         tag = next(self._tags)

@@ -43,7 +43,13 @@ class PlainVecEnv(EnvOwner, StateOwner):
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **options: Unpack[PoolOptions]) -> None:
         self._stepper = stepper = wrapping_stepper(
-            env_fns, as_flat, options, read_infos=_truncated_final_obs, equal_spaces=(), vector_rewards=True, copyable=True
+            env_fns,
+            as_flat,
+            options,
+            read_infos=_truncated_final_obs,
+            equal_spaces=(),
+            vector_rewards=True,
+            copyable=True,
         )
         self.n = stepper.num_envs
         self.obs_dim: int = stepper.obs_tree.leaves[0].shape[0]

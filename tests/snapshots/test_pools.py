@@ -140,9 +140,9 @@ def test_compiled_envs_refuse_the_state_of_another():
     cartpole, car = (
         shmvec.CompiledEnv.builtin(f"shmvec/{name}") for name in ("CartPole-v1", "MountainCar-v0")
     )
-    with shmvec.Pool([cartpole]) as pool, shmvec.Pool([car]) as other:
-        with pytest.raises(shmvec.UsageError, match="max_episode_steps=500.*max_episode_steps=200"):
-            other.load_state_dict(pool.state_dict())
+    refusal = pytest.raises(shmvec.UsageError, match=r"max_episode_steps=500.*max_episode_steps=200")
+    with shmvec.Pool([cartpole]) as pool, shmvec.Pool([car]) as other, refusal:
+        other.load_state_dict(pool.state_dict())
 
 
 def test_another_version_of_a_library_is_warned_of():
@@ -269,15 +269,15 @@ def test_a_deep_copy_is_independent_and_a_state_goes_back(name):
 
 def test_a_copy_never_shares_an_env_with_its_original():
     env = Counter()
-    with shmvec.ShmVectorEnv([lambda: env], num_workers=0) as envs:
-        with pytest.raises(TypeError, match="returns the env that it steps already"):
-            copy.deepcopy(envs)
+    refusal = pytest.raises(TypeError, match="returns the env that it steps already")
+    with shmvec.ShmVectorEnv([lambda: env], num_workers=0) as envs, refusal:
+        copy.deepcopy(envs)
 
 
 def test_classes_with_more_than_envs_refuse_to_be_copied():
-    with shmvec.RolloutCollector(counters(1), 4, num_workers=0) as collector:
-        with pytest.raises(TypeError, match="make another from the same env_fns"):
-            copy.deepcopy(collector)
+    refusal = pytest.raises(TypeError, match="make another from the same env_fns")
+    with shmvec.RolloutCollector(counters(1), 4, num_workers=0) as collector, refusal:
+        copy.deepcopy(collector)
 
 
 def test_the_classes_keep_what_goes_with_their_envs():
