@@ -68,8 +68,7 @@ class GlobalStreams:
     def __init__(self, seed: int) -> None:
         """`seed` is from `derive_seed`."""
         self._seed, self._depth = seed, 0
-        self._python = random.Random(seed).getstate()
-        self._numpy = np.random.RandomState(seed >> 32).get_state()
+        self._states: Any = None  # Of `random` and numpy. Seeding them in place is the cheapest way to begin.
         self._torch: Any = None
 
     def __enter__(self) -> None:
@@ -83,10 +82,14 @@ class GlobalStreams:
             self._swap(entering=False)
 
     def _swap(self, entering: bool) -> None:
-        python, numpy = random.getstate(), np.random.get_state()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        self._python, self._numpy = python, numpy
+        current = random.getstate(), np.random.get_state()
+        if self._states is None:
+            random.seed(self._seed)
+            np.random.seed(self._seed >> 32)
+        else:
+            random.setstate(self._states[0])
+            np.random.set_state(self._states[1])
+        self._states = current
         torch = sys.modules.get("torch")
         if torch is not None and self._torch is None and entering:  # It may be imported at any time.
             self._torch = torch.Generator().manual_seed(self._seed).get_state()

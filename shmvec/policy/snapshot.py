@@ -13,6 +13,7 @@ import contextlib
 import io
 import pickle
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import ModuleType
@@ -33,6 +34,7 @@ from shmvec.policy.pickling import PolicyPickler, reduce_torch, same
 from shmvec.policy.referenced_variables import CODE, Variable, all_variables, is_library_class
 from shmvec.policy.scalar_state import read_scalars
 from shmvec.policy.staleness import cached_weights, is_own_cache, random_keys, refresh_traces, warn_stale
+from shmvec.policy.submodules import FindsSubmodules
 from shmvec.policy.watch import Watch
 from shmvec.policy.weights import find_weights, is_immutable
 
@@ -82,11 +84,16 @@ def take_snapshot(policy: Any) -> Snapshot:
 class Copier:
     """A worker's side of one snapshot. It lends the same copy for as long as episodes leave it unchanged."""
 
-    def __init__(self, read: Callable[[], tuple[bytes, bytes, Sequence[Array]]], code: Code | None) -> None:
-        """`read()` gives a new copy of the snapshot's contents. `code` is for the process that took it."""
+    def __init__(
+        self, read: Callable[[], tuple[bytes, bytes, Sequence[Array]]], code: Code | None, once: bool
+    ) -> None:
+        """`read()` gives a new copy of the snapshot's contents. `code` is for the process that took it.
+
+        If it will lend only `once`, it saves the cost of watching that copy.
+        """
         self._read, (self._code, self._variables) = read, code or _load_code(*read())
         self._first: list[Any] | None = self._load()
-        self._watch = Watch(self._first, self._code)
+        self._watch = None if once else Watch(self._first, self._code)
         self._has_jit = any(getattr(each, "__name__", None) == JITTED_TYPE for each in self._code)
         self._attributes = [(each, set(vars(each))) for each in self._code if _is_own_code(each)]
 
@@ -113,7 +120,7 @@ class Copier:
                     delattr(owner, name)
             if self._has_jit:  # A trace may hold the episode's values, and be shared with the caller's code.
                 refresh_traces(policy)
-        if first and self._watch.unchanged():
+        if first and self._watch and self._watch.unchanged():
             self._first = first
 
     def _load(self) -> list[Any]:
@@ -190,7 +197,7 @@ def _is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not (tensor.is_quantized or tensor.is_meta)
 
 
-class _CodePickler(PolicyPickler):
+class _CodePickler(PolicyPickler, FindsSubmodules):
     overwrites_classes = True  # The variables that go with the code belong to its functions as they are now.
 
     def __init__(self, file: io.BytesIO, weights: _Weights) -> None:
@@ -217,6 +224,8 @@ class _DataPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._of_spaces: set[int] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is OrderedDict and not (value or vars(value)):  # Each torch module has a dozen.
+            return OrderedDict, ()
         if value is _entry or value is same:
             return NotImplemented
         if (reduced := self._weights.reduce(value)) is not NotImplemented:

@@ -89,10 +89,12 @@ class Sender:
         return Update(store({name: as_array(each) for name, each in weights.items()}), version, changed)
 
 
-def fresh_copy(session: Session, update: Update, streams: Streams) -> contextlib.AbstractContextManager[Any]:
+def fresh_copy(
+    session: Session, update: Update, streams: Streams, *, once: bool = False
+) -> contextlib.AbstractContextManager[Any]:
     """A copy of the policy for the `with` block, with its generators seeded from `streams`.
 
-    `update.stored` must be the call's first descriptor.
+    `update.stored` must be the call's first descriptor. `once` says that the update is for this copy alone.
     """
     copiers: dict[int, Copier] = session.state.setdefault(Copier, {})
     if update.serial not in copiers:
@@ -100,7 +102,7 @@ def fresh_copy(session: Session, update: Update, streams: Streams) -> contextlib
         if not sys.modules.keys() >= set(update.libraries):  # The policy has been replaced since the start.
             with session.starting():
                 import_libraries(update.libraries)
-        copiers[update.serial] = Copier(SharedValue(session.descriptors[0]).copy, update.code)
+        copiers[update.serial] = Copier(SharedValue(session.descriptors[0]).copy, update.code, once)
     return copiers[update.serial].lend(functools.partial(streams.seed_of, "policy"))
 
 
