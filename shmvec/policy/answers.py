@@ -26,3 +26,10 @@ def split_answer(answer: Any, tree: Tree) -> tuple[Any, Mapping[Any, Any]]:
                 f"that ends in a {type(second).__name__}; put that in a dict"
             )
     return answer, {}
+
+
+def transpose_advice(shape: tuple[int, ...], count: int) -> str:
+    """For the error about an extra that lacks a row for each of `count` envs. It may be empty."""
+    if len(shape) == 3 and shape[0] != count == shape[1]:
+        return "; if it is a recurrent state of [layers, envs, size], return state.transpose(0, 1)"
+    return ""

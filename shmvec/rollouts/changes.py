@@ -1,6 +1,7 @@
 """Notices that values which a policy holds have changed: by a learner, or by the policy's own calls."""
 
 import contextlib
+import functools
 import sys
 import zlib
 from collections.abc import Callable, Iterable
@@ -16,17 +17,22 @@ from shmvec.policy.weights import is_array
 
 
 class Changes:
-    def __init__(self, policy: Any, is_watched: Callable[[Any], bool]) -> None:
-        """It watches the arrays, tensors and numbers for which `is_watched` is true."""
-        self._policy = policy
-        self._values = {name: value for name, value in _held(policy).items() if is_watched(value)}
+    def __init__(
+        self,
+        policy: Any,
+        is_watched: Callable[[Any], bool] = lambda value: True,
+        find: Callable[[Any], dict[str, Any]] | None = None,
+    ) -> None:
+        """`find(policy)` gives values by name, by default all its arrays, tensors and numbers."""
+        self._find = functools.partial(find or _held, policy)
+        self._values = {name: value for name, value in self._find().items() if is_watched(value)}
         self._sums = {name: _checksum(value) for name, value in self._values.items()}
 
     def first(self) -> str | None:
         """The name of a value that is not as it was."""
         values = self._values
         with contextlib.suppress(RuntimeError):  # Another thread may resize a dict that is being searched.
-            values = values | _held(self._policy)
+            values = values | self._find()
         for name, checksum in self._sums.items():
             if _checksum(values[name]) != checksum:
                 return name

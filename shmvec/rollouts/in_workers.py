@@ -18,12 +18,15 @@ from shmvec.envs.block import EnvsFailed
 from shmvec.errors import ShmvecError
 from shmvec.policy.randomness import GlobalStreams, Streams, derive_seed
 from shmvec.policy.sync import Sender, Update, fresh_copy
+from shmvec.rollouts.balance import Balancer
 from shmvec.rollouts.builder import Part, RolloutBuilder
 from shmvec.rollouts.changes import Changes
+from shmvec.rollouts.data import PolicyContext
 from shmvec.rollouts.device import grad_mode, has_grad
 from shmvec.rollouts.inputs import Settings, Source, Start
+from shmvec.rollouts.loop import CUT_SHORT, Policy, take_turns
 from shmvec.rollouts.rings import RolloutRing
-from shmvec.rollouts.schedules import Policy, Schedule
+from shmvec.rollouts.schedules import Schedule
 from shmvec.rollouts.turns import Group, Turn, plan_turns
 from shmvec.stepping.stepper import Stepper
 from shmvec.workers.session import BlockBroken, Session
@@ -98,9 +101,12 @@ class InWorkers(Schedule):
                 worker: group.request(worker, _fill_columns, share, policy, context, descriptors=stored)
                 for worker, share in enumerate(self._shares)
             }
+            balancer = Balancer(stepper, self.builder.shape[0])
             ticket = group.submit(requests, retries=None)
-            if self.check is not None:
-                self._wait_checking(ticket, self.check)
+            while not group.wait_any(lambda: group.is_done(ticket), 0):
+                if self.check is not None:
+                    self.check()
+                group.sleep(balancer.tend())
             group.wait(ticket)
             self._replies = group.results([ticket])
         for envs, reply in zip(self._envs, self._replies, strict=True):
@@ -125,8 +131,11 @@ def _fill_columns(session: Session, share: _Share, copy: PolicyCopy, context: bo
     if isinstance(kept, _Reply):
         return kept
     streams = Streams(derive_seed(share.start.seed, kept.t), session.envs.start)
-    with fresh_copy(session, copy.update, streams) as policy, GlobalStreams(streams.seed_of("globals")):
-        changes = Changes(policy, lambda value: True) if copy.is_watched else None
+    with (
+        fresh_copy(session, copy.update, streams, once=True) as policy,
+        GlobalStreams(streams.seed_of("globals")),
+    ):
+        changes = Changes(policy) if copy.is_watched else None
         with grad_mode(copy.has_grad):
             kept.fill(policy, context)
         reply = _Reply(kept.builder.part(), kept.source.info.pickled, changes.first() if changes else None)
@@ -135,7 +144,9 @@ def _fill_columns(session: Session, share: _Share, copy: PolicyCopy, context: bo
 
 
 class _Columns:
-    """A worker's share of one rollout."""
+    """A worker's share of one rollout. A step is complete when it has been sent."""
+
+    is_over = False  # A copy of the policy cannot reach the collector.
 
     def __init__(self, session: Session, share: _Share) -> None:
         self._session, self._first_infos, envs = session, share.infos, session.envs
@@ -152,25 +163,20 @@ class _Columns:
         self.t = self._begun = 0  # The steps that are complete, and those begun.
 
     def fill(self, policy: Policy, context: bool) -> None:
-        builder, env_ids = self.builder, self.builder.observations.env_ids
         if self._begun > self.t:
-            raise ShmvecError("an interrupt cut a step of this rollout short; reset the envs")
+            raise ShmvecError(CUT_SHORT)
         if not self.t:
-            builder.outputs.clear()
-        for turn in self._turns[self.t : -1]:
-            if turn.t:
-                builder.receive(turn)
-            obs = builder.observe(turn)
-            if context:
-                output = policy(
-                    obs, builder.context(turn.cell, env_ids, None if turn.t else deepcopy(self._first_infos))
-                )
-            else:
-                output = policy(obs)
-            self._step(turn, builder.outputs.store(turn.cell, len(env_ids), output))
-        builder.receive(self._turns[-1])
+            self.builder.outputs.clear()
+        take_turns(self, self._turns[self.t :], policy, context)
 
-    def _step(self, turn: Turn, columns: list[Any]) -> None:
+    def receive(self, turn: Turn) -> None:
+        self.builder.receive(turn)
+
+    def context(self, turn: Turn) -> PolicyContext:
+        infos = None if turn.t else deepcopy(self._first_infos)
+        return self.builder.context(turn.cell, turn.group.env_ids, infos)
+
+    def send(self, turn: Turn, columns: list[Any]) -> None:
         session, count = self._session, len(turn.terminated)
         # An env may keep or change its action.
         actions = [

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
+
 from shmvec.buffers.actions import as_array, checked_column, is_tensor
 from shmvec.buffers.columns import object_array
 from shmvec.buffers.tree import Array, Tree
-from shmvec.policy.answers import split_answer
+from shmvec.policy.answers import split_answer, transpose_advice
 from shmvec.rollouts.arrays import Cell, Path, Position, StepArrays, name_of
 from shmvec.rollouts.device import Device
 
@@ -16,11 +18,13 @@ class PolicyOutputs:
     def __init__(self, tree: Tree, shape: tuple[int, int], device: Device | None) -> None:
         self._tree, self._device = tree, device
         self.actions, self.extras = StepArrays(shape), StepArrays(shape, device)
-        self.usual: Array | None = None  #: The actions, if they are one plain array and there are no extras.
+        # After an answer that was only arrays, none of them nested, where its parts went.
+        self._usual_actions: Array | None = None
+        self._usual_extras: dict[Any, Array] = {}
 
     def clear(self) -> None:
         """Before the first step is sent: a failed try must not fix the extras and dtypes of the next."""
-        self.usual = None
+        self._usual_actions = None
         self.actions.clear()
         self.extras.clear()
 
@@ -29,7 +33,26 @@ class PolicyOutputs:
 
         Returns a column for each leaf of the actions, which may be the policy's own memory.
         """
-        tree, self.usual = self._tree, None
+        return self._store_usual(cell, count, output) or self._store_any(cell, count, output)
+
+    def _store_usual(self, cell: Cell, count: int, output: Any) -> list[Any] | None:
+        """None, perhaps after storing a part, unless the answer has the form and dtypes of the last."""
+        if self._usual_actions is None:
+            return None
+        if usual := self._usual_extras:
+            if type(output) is not tuple or len(output) != 2:
+                return None
+            output, extras = output
+            if type(extras) is not dict or len(extras) != len(usual):
+                return None
+            for name, array in usual.items():
+                if _put_alike(array, cell, count, extras.get(name)) is None:
+                    return None
+        actions = _put_alike(self._usual_actions, cell, count, output)
+        return None if actions is None else [actions]
+
+    def _store_any(self, cell: Cell, count: int, output: Any) -> list[Any]:
+        tree, self._usual_actions = self._tree, None
         actions, given = split_answer(output, tree)
         columns = [checked_column(leaf, leaf.pick(actions), count) for leaf in tree.leaves]
         extras: dict[Path, Any] = {}
@@ -49,8 +72,10 @@ class PolicyOutputs:
             else:
                 rows = columns[index] = _native(columns[index])
             self.actions.put((index,), cell, rows)
-        if tree.is_leaf and tree.leaves[0].dtype is not None and not extras:
-            self.usual = self.actions[0,]
+        is_flat = [*extras] == [(name,) for name in given] and not (extras and self._device)
+        if is_flat and tree.is_leaf and tree.leaves[0].dtype is not None:
+            self._usual_extras = {name: self.extras[name,] for name in given}
+            self._usual_actions = self.actions[0,]
         return columns
 
     def nested_actions(self) -> Any:
@@ -78,9 +103,21 @@ class PolicyOutputs:
         if rows.shape != expected:
             raise ValueError(
                 f"the policy's extra {name_of(path)} has shape {tuple(rows.shape)}, but must have "
-                f"{expected}: a row for each env, alike at every step"
+                f"{expected}: a row for each env, alike at every step{transpose_advice(rows.shape, count)}"
             )
         leaves[path] = rows
+
+
+def _put_alike(array: Array, cell: Cell, count: int, value: Any) -> Array | None:
+    """Store an array or a tensor that has the dtype and the rows of `array`, and return it as an array."""
+    if type(value) is not np.ndarray:
+        if not is_tensor(value):
+            return None
+        value = as_array(value)
+    if value.dtype is not array.dtype or value.shape != (count, *array.shape[2:]):
+        return None
+    array[cell] = value
+    return value  # type: ignore[no-any-return]
 
 
 def _is_rows(parts: tuple[Any, ...], count: int) -> bool:

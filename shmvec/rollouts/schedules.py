@@ -11,16 +11,16 @@ import numpy as np
 
 from shmvec.errors import EnvTimeoutError, ShmvecError, UsageError
 from shmvec.rollouts.builder import RolloutBuilder
+from shmvec.rollouts.data import PolicyContext
+from shmvec.rollouts.loop import CUT_SHORT, REENTERED, take_turns
+from shmvec.rollouts.loop import Policy as Policy
 from shmvec.rollouts.rings import RolloutRing
 from shmvec.rollouts.turns import Turn
 from shmvec.stepping.stepper import Stepper, StepTicket
 from shmvec.workers.protocol import BELL
 from shmvec.workers.ticket import Ticket
 
-Policy = Callable[..., Any]
-
 _CHECK_SECONDS = 0.1
-_REENTERED = "the policy must not call its collector's collect, reset or close"
 
 
 class Schedule:
@@ -28,7 +28,6 @@ class Schedule:
 
     def __init__(self, stepper: Stepper, ring: RolloutRing, builder: RolloutBuilder) -> None:
         self._stepper, self.ring, self.builder = stepper, ring, builder
-        self._wait = stepper.group.wait
         self.is_over = False  #: Whether the collector has finished or dropped the rollout.
         #: If set, it is called while waiting, and may raise to stop the rollout.
         self.check: Callable[[], None] | None = None
@@ -40,6 +39,23 @@ class Schedule:
         """Take the steps that are left, and give them all to the builder."""
         raise NotImplementedError
 
+
+class _InCaller(Schedule):
+    """The policy runs in this process, and each step of a group is a ticket."""
+
+    _sent: list[StepTicket] | dict[int, StepTicket]  # By the number of the turn.
+
+    def receive(self, turn: Turn) -> None:
+        ticket = self._sent[turn.previous]
+        if self.check is not None:
+            self._wait_checking(ticket, self.check)
+        self._stepper.group.wait(ticket)
+        if ticket.replies is not None:
+            self._stepper.take_in(ticket)
+        if ticket.failed:  # `take_in` raises that only once, and the rows are half written.
+            raise ShmvecError(CUT_SHORT)
+        self.builder.receive(turn)
+
     def _wait_checking(self, ticket: Ticket, check: Callable[[], None]) -> None:
         group = self._stepper.group
         while True:
@@ -50,25 +66,14 @@ class Schedule:
                 if group.refusal is not None:  # It is a worker's `step_timeout` that has run out.
                     raise
 
-    def _receive(self, turn: Turn, ticket: StepTicket) -> None:
-        """Wait for the group's last step, and give it to the builder."""
-        if self.check is not None:
-            self._wait_checking(ticket, self.check)
-        self._wait(ticket)
-        if ticket.replies is not None:
-            self._stepper.take_in(ticket)
-        if ticket.failed:  # `take_in` raises that only once, and the rows are half written.
-            raise ShmvecError("an interrupt cut a step of this rollout short; reset the envs")
-        self.builder.receive(turn)
 
-
-class InTurn(Schedule):
+class InTurn(_InCaller):
     """Every group takes step t before any takes step t + 1."""
 
     def __init__(self, stepper: Stepper, ring: RolloutRing, builder: RolloutBuilder, groups: int) -> None:
         super().__init__(stepper, ring, builder)
-        self._groups = groups
-        self._sent: list[StepTicket] = []  # For each turn taken.
+        self._sent: list[StepTicket] = []
+        self._tree = builder.settings.actions
 
     def has_stepped(self) -> bool:
         self._stepper.group.resume()
@@ -77,33 +82,21 @@ class InTurn(Schedule):
         return bool(self._sent)
 
     def run(self, policy: Policy, context: bool) -> None:
-        builder, sent, turns = self.builder, self._sent, self.ring.turns
-        outputs, prepare, send = builder.outputs, self._stepper.prepare_step, self._stepper.group.send
-        is_array = builder.observations.is_array
         if not self.has_stepped():
-            outputs.clear()
-        for turn in turns[len(sent) : -self._groups]:
-            if turn.t:
-                self._receive(turn, sent[turn.previous])
-            obs = turn.obs.copy() if is_array else builder.observe(turn)
-            output = policy(obs, builder.context(turn.cell, turn.group.env_ids)) if context else policy(obs)
-            del obs  # So that the next batch, which may be megabytes, can take its memory.
-            if self.is_over:
-                raise UsageError(_REENTERED)
-            usual = outputs.usual
-            if usual is not None and type(output) is np.ndarray and output.dtype is usual.dtype:
-                ticket = prepare(output, turn.selection, turn.place)
-                usual[turn.cell] = output
-            else:
-                columns = outputs.store(turn.cell, len(turn.terminated), output)
-                ticket = prepare(builder.settings.actions.nest(columns), turn.selection, turn.place)
-            sent.append(ticket)
-            send(ticket)
-        for turn in turns[-self._groups :]:
-            self._receive(turn, sent[turn.previous])
+            self.builder.outputs.clear()
+        take_turns(self, self.ring.turns[len(self._sent) :], policy, context)
+
+    def send(self, turn: Turn, columns: list[Any]) -> None:
+        stepper, tree = self._stepper, self._tree
+        actions = columns[0] if tree.is_leaf else tree.nest(columns)
+        self._sent.append(ticket := stepper.prepare_step(actions, turn.selection, turn.place))
+        stepper.group.send(ticket)
+
+    def context(self, turn: Turn) -> PolicyContext:
+        return self.builder.context(turn.cell, turn.group.env_ids)
 
 
-class WhenReady(Schedule):
+class WhenReady(_InCaller):
     """Each group, which is some envs of one worker, goes at its own pace. One call acts for several."""
 
     def __init__(
@@ -111,7 +104,7 @@ class WhenReady(Schedule):
     ) -> None:
         super().__init__(stepper, ring, builder)
         self._groups, self._batch_size = groups, batch_size
-        self._sent: dict[int, StepTicket] = {}  # By the number of the turn.
+        self._sent: dict[int, StepTicket] = {}
 
     def has_stepped(self) -> bool:
         self._stepper.group.resume()
@@ -131,7 +124,7 @@ class WhenReady(Schedule):
             taken = {turn.number for turn in batch}
             due = sorted(n for n in (n + groups if n in taken else n for n in due) if n < end)
         for turn in turns[end:]:
-            self._receive(turn, sent[turn.previous])
+            self.receive(turn)
 
     def _wait_for_batch(self, due: list[Turn]) -> list[Turn]:
         group, sent, batch = self._stepper.group, self._sent, list[Turn]()
@@ -157,14 +150,14 @@ class WhenReady(Schedule):
         builder, stepper, sent = self.builder, self._stepper, self._sent
         for turn in batch:
             if turn.t:
-                self._receive(turn, sent[turn.previous])
+                self.receive(turn)
         env_ids = np.concatenate([turn.group.env_ids for turn in batch])
         steps = np.array([turn.t for turn in batch for _ in range(len(turn.terminated))])
         cell = steps, env_ids
         obs = builder.observations.show(cell, steps, env_ids)
         output = policy(obs, builder.context(cell, env_ids)) if context else policy(obs)
         if self.is_over:
-            raise UsageError(_REENTERED)
+            raise UsageError(REENTERED)
         columns, tickets, stop = builder.outputs.store(cell, len(env_ids), output), [], 0
         for turn in batch:
             rows = slice(stop, stop := stop + len(turn.terminated))

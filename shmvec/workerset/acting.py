@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from shmvec.buffers.columns import object_array, take_rows
 from shmvec.buffers.tree import Array, Leaf, Tree
 from shmvec.errors import MismatchError
-from shmvec.policy.answers import split_answer
+from shmvec.policy.answers import split_answer, transpose_advice
 from shmvec.policy.context import call_with_context
 from shmvec.policy.tensors import copy_to_numpy, forward, is_torch_module
 from shmvec.policy.torch_policies import TorchPolicy
@@ -51,9 +51,9 @@ def _extra(name: Any, value: Any, count: int, tuples_nest: bool) -> Any:
             return tuple(_extra(f"{name}[{index}]", part, count, True) for index, part in enumerate(value))
     column = copy_to_numpy(value)
     if column.shape[:1] != (count,):
-        advice = (
-            "; a tuple of batches, such as (h, c), needs context=True" if isinstance(value, tuple) else ""
-        )
+        advice = transpose_advice(column.shape, count)
+        if isinstance(value, tuple):
+            advice = "; a tuple of batches, such as (h, c), needs context=True"
         raise MismatchError(f"the extra {name!r} has shape {column.shape}, not a row for each{advice}")
     return column
 

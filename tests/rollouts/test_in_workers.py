@@ -158,3 +158,65 @@ def test_a_policy_that_cannot_be_pickled_is_refused():
         pytest.raises(TypeError, match="cannot be sent"),
     ):
         c.collect(partial(lambda lock, obs: zeros(obs), lock), in_workers=True)
+
+
+def test_workers_of_unlike_speed_trade_cores_and_stay_unpinned():
+    def dawdle(env):
+        time.sleep(0.001 if env.index else 0.004)
+
+    def spy(pid, cores, real=os.sched_setaffinity):
+        pinned.extend([(pid, *cores)] if pid and len(cores) == 1 else [])
+        real(pid, cores)
+
+    allowed, pinned = os.sched_getaffinity(0), []
+    first, second = sorted(allowed)[:2]
+    with pytest.MonkeyPatch.context() as patch:
+        os.sched_setaffinity(0, {first, second})
+        try:
+            with RolloutCollector(counters(2, length=200, on_step=dawdle), 100, num_workers=2, **FORK) as c:
+                patch.setattr(os, "sched_setaffinity", spy)
+                rollout = c.collect(zeros, in_workers=True)
+                assert set(pinned[:2]) == set(zip(c.worker_pids, (second, first), strict=True))
+                c.set_attr("cores", partial(os.sched_getaffinity, 0))
+                assert list(c.call("cores")) == [{first, second}] * 2
+        finally:
+            os.sched_setaffinity(0, allowed)
+    assert rollout.obs[:, :, 2].T.tolist() == [list(range(100))] * 2
+
+
+def test_a_scripts_policy_finds_a_submodule_that_was_imported_after_its_first_rollout(tmp_path):
+    source = """
+        import xml, gymnasium as gym, shmvec
+
+        def policy(obs):
+            return [0], {"tag": [xml.dom.minidom.parseString("<a/>").firstChild.tagName if parses else ""]}
+
+        with shmvec.RolloutCollector([lambda: gym.make("CartPole-v1")], 1, num_workers=1) as collector:
+            parses = False
+            collector.collect(policy, in_workers=True)
+            import xml.dom.minidom
+            parses = True
+            print(collector.collect(policy, in_workers=True).extras["tag"].item())
+    """
+    assert run_script(source, tmp_path) == "a\n"
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_an_answer_that_changes_its_form_is_widened_or_refused(in_workers):
+    def act(later, obs):
+        return later if obs[0, 2] == 2 else (zeros(obs), {"h": np.ones((3, 1, 4), np.int8)})
+
+    def collect(actions, **extras):
+        collector.reset()
+        return collector.collect(partial(act, (actions, extras)), in_workers=in_workers)
+
+    actions, h = np.zeros(3, int), np.ones((3, 1, 4), np.int8)
+    with RolloutCollector(counters(3), 4, num_workers=0) as collector:
+        assert collect(actions, h=h / 2).extras["h"][:, 0, 0, 0].tolist() == [1, 1, 0.5, 1]
+        with pytest.raises(ValueError, match=r"\(1, 3, 4\).*state.transpose\(0, 1\)"):
+            collect(actions, h=h.swapaxes(0, 1))
+        with pytest.raises(ValueError, match="has 1 entries"):
+            collect(actions[:1], h=h)
+        for extras in {}, {"c": h}, {"h": h, "c": h}:
+            with pytest.raises(ValueError, match="earlier in this rollout"):
+                collect(actions, **extras)
