@@ -104,20 +104,14 @@ class Trainer:
             team.critic(torch.from_numpy(obs["state"]))
             for obs in (rollout.obs, rollout.next_obs, rollout.padded_final_obs())
         )
-        estimates = [
-            shmvec.gae(
-                rollout.rewards[agent],
-                values[..., index],
-                next_values[..., index],
-                rollout.terminated[agent],
-                rollout.truncated[agent],
-                final_values[..., index],
-                gamma=args.gamma,
-                lam=args.lam,
-            )
-            for index, agent in enumerate(team.agents)
-        ]
-        return torch.from_numpy(np.stack(estimates, axis=-1)).unbind()
+        rewards, terminated, truncated = (
+            team.stack(by_agent, axis=2)
+            for by_agent in (rollout.rewards, rollout.terminated, rollout.truncated)
+        )
+        estimates = shmvec.gae(
+            rewards, values, next_values, terminated, truncated, final_values, gamma=args.gamma, lam=args.lam
+        )
+        return tuple(map(torch.from_numpy, estimates))
 
     def update(self, rollout):
         """Returns the means of what `loss` measures."""

@@ -21,7 +21,7 @@ _MASK = "action_mask"
 def turn_based(aec_env: Any) -> gymnasium.Env[Any, Any]:
     """Make a PettingZoo AEC game a Gymnasium env, in which a step is one move of whoever's turn it is.
 
-    Call it inside a factory: `lambda: shmvec.turn_based(connect_four_v3.env())`. The P players are numbered
+    Call it inside a factory: `lambda: shmvec.turn_based(connect_four.env())`. The P players are numbered
     as in `possible_agents`. An observation is a dict:
 
     - "observation": what the mover observes, without the mask. Of a dict that holds only "observation" and
@@ -91,7 +91,7 @@ class TurnBased(gymnasium.Env[Any, Any]):
                 obs, info = self._observe(selected, playing)
                 return obs, rewards, False, False, info
             if ending is None and not playing:  # The game forgets those who have left.
-                ending = *self._observe(selected, playing), self._is_cut()
+                ending = *self._observe(self._next_player(), playing), self._is_cut()
             self._move(None, rewards)
         obs, info, is_cut = ending or (*self._observe(mover, []), self._is_cut())
         return obs, rewards, not is_cut, is_cut, info
@@ -111,6 +111,11 @@ class TurnBased(gymnasium.Env[Any, Any]):
     def _playing(self) -> list[Any]:
         terminated, truncated = self.env.terminations, self.env.truncations
         return [agent for agent in self.env.agents if not (terminated[agent] or truncated[agent])]
+
+    def _next_player(self) -> Any:
+        """A game may have set that player aside, so that those who are out leave first."""
+        aside = getattr(self.env.unwrapped, "_skip_agent_selection", None)
+        return aside if aside in self.env.agents else self.env.agent_selection
 
     def _is_cut(self) -> bool:
         return any(flag and not self.env.terminations[agent] for agent, flag in self.env.truncations.items())

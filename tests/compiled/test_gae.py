@@ -77,6 +77,22 @@ def test_a_wrong_shape_is_named_and_never_broadcast(position, name):
         gae(*arrays, gamma=0.9, lam=0.9)
 
 
+@pytest.mark.parametrize("shared_flags", [False, True])
+@pytest.mark.parametrize("tail", [(1,), (3,), (2, 4)])
+def test_each_entry_of_further_axes_is_estimated_by_itself(tail, shared_flags):
+    rng = np.random.default_rng(0)
+    rewards, values, final_values = rng.normal(size=(3, 6, 3, *tail))
+    flags = rng.random((2, 6, 3) if shared_flags else (2, 6, 3, *tail)) < 0.3
+    next_values = rng.normal(size=(3, *tail))
+    advantages, returns = gae(rewards, values, next_values, *flags, final_values, gamma=0.9, lam=0.8)
+    np.testing.assert_allclose(returns, advantages + values)
+    for index in np.ndindex(tail):
+        at = (..., *index)
+        ends = flags if shared_flags else flags[at]
+        want = direct_sum(rewards[at], values[at], next_values[at], *ends, final_values[at], 0.9, 0.8)
+        np.testing.assert_allclose(advantages[at], want)
+
+
 @pytest.mark.parametrize("gamma", [-0.1, 1.5, float("nan"), "0.9", None])
 def test_a_bad_discount_is_refused(gamma):
     with pytest.raises(ValueError, match="gamma must be a number from 0 to 1"):

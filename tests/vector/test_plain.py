@@ -136,3 +136,28 @@ def test_a_new_attribute_does_not_land_on_a_simulator_that_the_env_calls_env():
     with shmvec.PlainVecEnv([Rig], num_workers=0) as envs:
         envs.set_attr("command", 2)
         assert envs.reset().tolist() == [[2, 2, 2]]
+
+
+class Mirror:
+    """Observes its last action."""
+
+    def __init__(self, size):
+        self.obs_dim = self.act_dim = size
+
+    def reset(self):
+        return np.zeros(self.obs_dim)
+
+    def step(self, action):
+        assert action.shape == (self.act_dim,)
+        return action, 0.0, False, False, {}
+
+
+@pytest.mark.parametrize(("count", "size"), [(3, 2), (3, 1), (1, 3)])
+def test_actions_may_be_one_flat_array(count, size):
+    flat = np.arange(float(count * size))
+    with shmvec.PlainVecEnv([partial(Mirror, size)] * count, num_workers=0) as envs:
+        envs.reset()
+        for actions in flat, flat.tolist(), flat.reshape(count, size):
+            assert_same(envs.step(actions)[0], flat.reshape(count, size))
+        with pytest.raises(ValueError, match=r"has 7 entries"):
+            envs.step(np.zeros(7))

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from shmvec import ShmVecEnv, UsageError
 from shmvec.workers.ticket import Request
+from tests.envs.dialect_envs import Robot
 from tests.support import Counter, assert_same, counters
 from tests.vector.sb3_envs import Busy, Masked, Paying
 
@@ -77,6 +78,29 @@ def test_reward_dtypes(rewards, dtype):
             assert_same(envs.step([0, 0])[1], np.array(rewards, dtype))
 
 
+@pytest.mark.parametrize("restart", ["worker", "env"])
+def test_set_attr_warns_once_for_each_name_that_it_hides(restart, recwarn):
+    fns = [lambda: TimeLimit(Counter(), 9)] * 2 + [Counter]
+    with ShmVecEnv(fns, num_workers=0, restart=restart, max_restarts=int(restart == "env")) as envs:
+        envs.set_attr("length", 1, 2)  # It has no wrapper.
+        envs.set_attr("new", 1)
+        envs.set_attr("_max_episode_steps", 8)
+        assert not recwarn
+        for name, env in ("length", 0), ("length", 1), ("length", 0), ("index", 1):
+            envs.set_attr(name, 7, env)
+        assert [str(each.message).split()[2] for each in recwarn] == ["'length'", "'index'"]
+        assert "the Counter inside it" in str(recwarn[0].message) and recwarn[0].filename == __file__
+        assert [env.length for env in envs.get_attr("env", [0, 1])] == [5, 5]
+
+
+@pytest.mark.filterwarnings("error")
+def test_set_attr_hides_nothing_of_an_env_of_another_api():
+    with ShmVecEnv([Robot], num_workers=0) as envs:
+        envs.set_attr("obs_dim", 7)
+        assert envs.get_attr("env")[0].obs_dim == 7
+
+
+@pytest.mark.filterwarnings("ignore:set_attr put")
 def test_attributes_and_methods_equal_subproc():
     fns = [lambda index=index: TimeLimit(Paying(index), 9) for index in range(4)]
 

@@ -2,6 +2,8 @@
 
 import inspect
 import multiprocessing
+import os
+import signal
 import time
 from functools import partial
 
@@ -172,3 +174,69 @@ def test_it_can_stand_in_under_gymnasiums_make_vec(monkeypatch):
     with gym.make_vec("CartPole-v1", 2, "async", vector_kwargs={"context": "fork"}) as envs:
         assert repr(envs) == "ShmVectorEnv(CartPole-v1, num_envs=2)"
         assert envs.reset()[0].shape == (2, 4)
+
+
+def test_each_env_gets_its_own_reset_options_and_keeps_them_if_asked():
+    a, b, c = ({"level": level} for level in "abc")
+    with forked(counters(3, length=1), autoreset_mode="SameStep", num_workers=2) as envs:
+
+        def last_options():
+            return [seen[-1] for seen in envs.get_attr("options")]
+
+        def after_an_episode():
+            envs.step([0, 0, 0])
+            return last_options()
+
+        envs.reset(options=[a, None, b])
+        assert last_options() == [a, None, b] and after_an_episode() == [None] * 3
+        envs.reset(options=(a, b, c), keep_options=True)
+        assert after_an_episode() == [a, b, c]
+        envs.reset_async(options=a | {"reset_mask": np.array([False, True, False])}, keep_options=True)
+        envs.reset_wait()
+        envs.reset(options=c)
+        assert after_an_episode() == [a, a, c]
+        for bad, message in ([b, b], "2 entries"), ([b, b, {"reset_mask": np.ones(3, bool)}], "single dict"):
+            with pytest.raises(ValueError, match=message):
+                envs.reset(options=bad, keep_options=True)
+        with pytest.raises(ValueError, match="negative"):
+            envs.reset(seed=-5, options=b, keep_options=True)
+        assert after_an_episode() == [a, a, c]
+        envs.reset(keep_options=True)
+        assert after_an_episode() == [None] * 3
+
+
+def test_kept_options_outlive_a_restart():
+    with forked(counters(2), num_workers=1, max_restarts=1) as envs:
+        envs.reset(options=[{"level": 1}, {"level": 2}], keep_options=True)
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        assert envs.step([0, 0])[4]["restarted"].all()
+        envs.step([0, 0])
+        assert [seen[-1] for seen in envs.get_attr("options")] == [{"level": 1}, {"level": 2}]
+
+
+def test_action_bounds_may_differ():
+    def pendulum(bound):
+        return gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-bound), np.float32(bound))
+
+    serial = [pendulum(bound) for bound in (1, 10, 100)]
+    with shmvec.ShmVectorEnv([partial(pendulum, bound) for bound in (1, 10, 100)], num_workers=0) as envs:
+        assert envs.action_space.high.tolist() == [[1], [10], [100]]
+        assert envs.single_action_space == serial[0].action_space
+        assert_same(envs.reset(seed=0)[0], np.array([env.reset(seed=i)[0] for i, env in enumerate(serial)]))
+        for _ in range(5):
+            actions = envs.action_space.sample()
+            want = [env.step(action)[0] for env, action in zip(serial, actions, strict=True)]
+            assert_same(envs.step(actions)[0], np.array(want))
+
+
+def test_discrete_actions_may_differ_in_number_but_not_in_kind():
+    def acting_in(space):
+        env = Counter()
+        env.action_space = space
+        return env
+
+    discrete = [partial(acting_in, gym.spaces.Discrete(n)) for n in (2, 5)]
+    with shmvec.ShmVectorEnv(discrete, num_workers=0) as envs:
+        assert envs.action_space == gym.spaces.MultiDiscrete([2, 5])
+    with pytest.raises(shmvec.ShmvecError, match="only in their bounds"):
+        forked([*discrete, partial(acting_in, gym.spaces.Box(0, 1, (), np.int64))], num_workers=1)
