@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shmvec.buffers.actions import as_array
 from shmvec.buffers.arena import Arena
@@ -62,11 +63,12 @@ class RewardWriter:
 class RewardReader:
     """The client's side."""
 
-    def __init__(self, shape: tuple[int, ...], num_envs: int, expects_vectors: bool) -> None:
-        """`expects_vectors` shapes the zeros that are read before any env has given a reward."""
-        self.shape, self._expects_vectors = shape, expects_vectors
+    def __init__(
+        self, shape: tuple[int, ...], dtype: DTypeLike, num_envs: int, expects_vectors: bool
+    ) -> None:
+        """Vectors are read as `dtype`. `expects_vectors` shapes the zeros that come before any reward."""
+        self.shape, self._dtype, self._expects_vectors = shape, dtype, expects_vectors
         self.arena = reward_kinds(num_envs)
-        self.vector_dtype: Any = np.float64
         self._kinds = self.arena["kinds"]
 
     def read(self, rows: Array) -> Array:
@@ -78,5 +80,5 @@ class RewardReader:
                 "single numbers; wrap all the envs alike"
             )
         if _VECTOR in kinds or (self._expects_vectors and _NUMBER not in kinds):
-            return rows.astype(self.vector_dtype)
+            return rows.astype(self._dtype)
         return rows.reshape(*rows.shape[: -len(self.shape)], -1)[..., 0].copy()

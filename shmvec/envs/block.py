@@ -22,8 +22,8 @@ Endings = dict[int, tuple[bool, bool]]
 
 _ROW_BY_ROW_BYTES = 2048  # Above this, gathering rows before storing them costs more than it saves.
 _VECTOR_ADVICE = (
-    "; reduce it to one in a wrapper. Only Pool, ShmVectorEnv, ShmVecEnv, PlainVecEnv and RolloutCollector "
-    "take vector rewards, from single-agent envs that all have a reward_space of that shape"
+    "; reduce it to one in a wrapper. For vector rewards, give every env a reward_space of that shape, and "
+    "use Pool, ShmVectorEnv, ShmVecEnv, PlainVecEnv or RolloutCollector, with envs of a single agent"
 )
 
 

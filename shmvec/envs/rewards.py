@@ -8,12 +8,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from shmvec.buffers.rewards import RewardReader
 from shmvec.buffers.tree import Array
 from shmvec.envs.access import layers
 from shmvec.envs.block import EnvSpec
 
 #: Keys of a spec's metadata: the env's `reward_space`, and whether its steps are sure to give such rewards.
-REWARD_SPACE, GIVES_VECTORS = "shmvec/reward_space", "shmvec/gives_vectors"
+_REWARD_SPACE, _GIVES_VECTORS = "shmvec/reward_space", "shmvec/gives_vectors"
 
 
 def reward_metadata(env: Any) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def reward_metadata(env: Any) -> dict[str, Any]:
         if isinstance(space := _own_reward_space(layer), gymnasium.Space):
             # An env that has `reward_dim` too follows MO-Gymnasium's interface.
             is_sure = hasattr(layer, "reward_dim") and all(map(_keeps_reward_shape, stack[:depth]))
-            return {REWARD_SPACE: space, GIVES_VECTORS: is_sure} if math.prod(space.shape or ()) > 1 else {}
+            return {_REWARD_SPACE: space, _GIVES_VECTORS: is_sure} if math.prod(space.shape or ()) > 1 else {}
     return {}
 
 
@@ -42,15 +43,24 @@ def _keeps_reward_shape(wrapper: Any) -> bool:
 
 def common_reward_space(specs: Sequence[EnvSpec]) -> gymnasium.Space[Any] | None:
     """That of env 0, if every env has one of its shape."""
-    first: gymnasium.Space[Any] | None = specs[0].metadata.get(REWARD_SPACE)
+    first: gymnasium.Space[Any] | None = specs[0].metadata.get(_REWARD_SPACE)
     if first is None:
         return None
-    shapes = {getattr(spec.metadata.get(REWARD_SPACE), "shape", None) for spec in specs}
+    shapes = {getattr(spec.metadata.get(_REWARD_SPACE), "shape", None) for spec in specs}
     return first if len(shapes) == 1 else None
 
 
+def reward_reader(specs: Sequence[EnvSpec], cast: bool) -> RewardReader | None:
+    """None unless the envs have a common reward space. With `cast`, vectors take its floating-point dtype."""
+    space: Any = common_reward_space(specs)
+    if space is None:
+        return None
+    dtype = space.dtype if cast and np.dtype(space.dtype).kind == "f" else np.float64
+    return RewardReader(space.shape, dtype, len(specs), all(spec.metadata[_GIVES_VECTORS] for spec in specs))
+
+
 def without_reward_keys(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in metadata.items() if key not in (REWARD_SPACE, GIVES_VECTORS)}
+    return {key: value for key, value in metadata.items() if key not in (_REWARD_SPACE, _GIVES_VECTORS)}
 
 
 def reward_bound(clip_rewards: Any) -> float | None:

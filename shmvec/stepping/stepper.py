@@ -17,7 +17,7 @@ from shmvec.buffers.ring import Ring
 from shmvec.buffers.step_buffers import StepBuffers
 from shmvec.buffers.tree import Array
 from shmvec.envs.block import AUTORESET_MODES, SAME_STEP
-from shmvec.envs.rewards import GIVES_VECTORS, common_reward_space
+from shmvec.envs.rewards import reward_reader
 from shmvec.envs.spaces import common_tree
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.ipc.descriptors import explain_shortage
@@ -68,6 +68,7 @@ class Stepper:
         equal_spaces: Sequence[str] = ("observation_space", "action_space"),
         track_float32: bool = False,
         vector_rewards: bool = False,
+        cast_rewards: bool = False,
         most_workers: int | None = None,
         lend: bool = True,
         libraries: Sequence[str] = (),
@@ -79,6 +80,7 @@ class Stepper:
         With `track_float32`, `tables.reward_is_float32` is kept. An owner that steps into rings of its own
         sets `lend` false, and saves the memory of the slots that would be lent. Workers import `libraries`
         as they start. Without `vector_rewards`, an env that gives one fails, even if it has a `reward_space`.
+        They are float64, or with `cast_rewards` in the dtype of that space.
         An owner sets `copyable` if `copy.deepcopy` works for all else that it has.
         """
         self._settings = {name: value for name, value in locals().items() if name not in ("self", "env_fns")}
@@ -90,7 +92,6 @@ class Stepper:
             env_fns = Supervisor(env_fns, self.options, most_workers=most_workers, libraries=libraries)
         self.supervisor, self.splits, self.specs = env_fns, env_fns.splits, env_fns.specs
         self.num_envs = len(self.specs)
-        self.reward_space = common_reward_space(self.specs) if vector_rewards else None
         self._seeds = Seeds(self.splits)
         self.group = WorkerGroup(self.supervisor, self._seeds.restore_call)
         #: An owner that has `exclusive` methods of its own keeps this as its `_gate`.
@@ -104,23 +105,25 @@ class Stepper:
         self._unread: StepTicket | None = None  # The last ticket of `step` or `reset`, until it is read.
         try:
             with explain_shortage():
-                self._lay_out(equal_spaces, read_infos, track_float32, lend)
+                vectors = reward_reader(self.specs, cast_rewards) if vector_rewards else None
+                self._lay_out(equal_spaces, read_infos, track_float32, lend, vectors)
         except BaseException:
             self.close()
             raise
 
     def _lay_out(
-        self, equal_spaces: Sequence[str], read_infos: InfoStyle, track_float32: bool, lend: bool
+        self,
+        equal_spaces: Sequence[str],
+        read_infos: InfoStyle,
+        track_float32: bool,
+        lend: bool,
+        vectors: RewardReader | None,
     ) -> None:
         self.obs_tree = common_tree(self.specs, "observation", "observation_space" in equal_spaces)
         self.action_tree = common_tree(self.specs, "action", "action_space" in equal_spaces)
         self._buffers = StepBuffers(self.obs_tree, self.action_tree, self.num_envs)
         self._actions = self._buffers.actions
         tables = Tables(self._buffers, self.group.schemas, self.autoreset_mode)
-        vectors = None
-        if self.reward_space is not None and (shape := self.reward_space.shape):
-            is_sure = all(spec.metadata[GIVES_VECTORS] for spec in self.specs)
-            vectors = RewardReader(shape, self.num_envs, is_sure)
         self.reader = ResultReader(self.obs_tree, self.num_envs, tables, read_infos, lend, vectors)
         self.group.connect()
         setup = self.obs_tree.shape, self.action_tree.shape, self.num_envs, self.autoreset_mode, track_float32

@@ -12,7 +12,7 @@ from gymnasium.vector.async_vector_env import AsyncState
 
 from shmvec.buffers.tree import Array
 from shmvec.envs import access
-from shmvec.envs.rewards import without_reward_keys
+from shmvec.envs.rewards import common_reward_space, without_reward_keys
 from shmvec.envs.spaces import same_space
 from shmvec.errors import ShmvecError
 from shmvec.stepping.owner import StateOwner
@@ -145,6 +145,7 @@ class ShmVectorEnv(StateOwner, VectorEnv):
             equal_spaces=["action_space"] * LEGACY + ["observation_space"] * (observation_mode == "same"),
             most_workers=max_concurrency,  # A worker is inside one env at a time.
             vector_rewards=True,
+            cast_rewards=True,  # As MO-Gymnasium's vector envs do.
             copyable=True,
         )
         self.num_envs = stepper.num_envs
@@ -155,10 +156,8 @@ class ShmVectorEnv(StateOwner, VectorEnv):
         except BaseException:
             stepper.close()
             raise
-        if (space := stepper.reward_space) is not None and (vectors := stepper.reader.vector_rewards):
-            self.reward_space = space
-            if space.dtype is not None and space.dtype.kind == "f":
-                vectors.vector_dtype = space.dtype
+        if (reward_space := common_reward_space(stepper.specs)) is not None:
+            self.reward_space = reward_space
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "same":

@@ -174,6 +174,16 @@ def test_rollouts_equal_a_serial_run_through_a_restart(game):
         assert_same(rollout.rewards[t, 1], serial.step(rollout.actions[t, 1])[1])
 
 
+def test_a_game_can_be_saved_and_copied_in_the_middle():
+    with shmvec.Pool([env_of(connect_four.env)] * 2, num_workers=0) as pool:
+        pool.reset()
+        for column in 0, 1, 0, 1, 0, 1:
+            pool.step([column], [0])
+        pool.copy_env(0, [1])
+        assert pool.step([0, 2]).rewards.tolist() == [[1, -1], [0, 0]]
+        assert pool.step([1], [1]).rewards.tolist() == [[-1, 1]]
+
+
 class Uneven(LastOneStanding):
     def action_space(self, agent):
         return spaces.Discrete(len(agent))

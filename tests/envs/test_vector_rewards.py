@@ -1,3 +1,4 @@
+import copy
 from functools import partial
 
 import gymnasium as gym
@@ -179,6 +180,21 @@ def test_returns_take_their_shape_from_the_first_reward_even_if_a_restart_comes_
         assert_rollouts_are_serial([collector.collect(by_sign) for _ in range(12)], Objectives, seed)
 
 
+def test_a_loaded_collector_goes_on_with_the_returns_of_running_episodes():
+    with shmvec.RolloutCollector([Objectives] * 3, 4, seed=0, **INLINE) as collector:
+        first, state = collector.collect(by_sign), collector.state_dict()
+    with shmvec.RolloutCollector([Objectives] * 3, 6, **INLINE) as collector:
+        collector.load_state_dict(state)
+        assert_rollouts_are_serial([first, collector.collect(by_sign)], Objectives, 0)
+
+
+def test_a_copy_gives_rewards_in_the_same_dtype():
+    with shmvec.ShmVectorEnv([treasure] * 2, **INLINE) as envs:
+        envs.reset(seed=0)
+        with copy.deepcopy(envs) as twin:
+            assert_same(twin.step([1, 3]), envs.step([1, 3]))
+
+
 def test_a_normaliser_divides_all_objectives_by_one_scale():
     normalizer = shmvec.Normalizer(observations=False, gamma=0.9, clip=None)
     with shmvec.RolloutCollector([Objectives] * 3, 8, seed=0, normalizer=normalizer, **INLINE) as collector:
@@ -240,6 +256,11 @@ def sample_episodes():
         sampler.sample(1)
 
 
+def sample_fragments():
+    with shmvec.WorkerSet(lambda config: Objectives(), by_sign, num_workers=0) as workers:
+        workers.sample()
+
+
 def step_a_batch():
     make = lambda n: mo_vector.MOSyncVectorEnv([treasure] * n)  # noqa: E731
     with shmvec.ShmVectorEnv(shmvec.batched(make, 2), **INLINE) as envs:
@@ -247,7 +268,7 @@ def step_a_batch():
         envs.step([0, 0])
 
 
-@pytest.mark.parametrize("use", [drive, sample_episodes, step_a_batch])
+@pytest.mark.parametrize("use", [drive, sample_episodes, sample_fragments, step_a_batch])
 def test_the_classes_that_take_no_vector_rewards_say_so(use):
     with pytest.raises(ValueError, match="vector rewards"):
         use()
