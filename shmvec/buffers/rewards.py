@@ -1,8 +1,8 @@
 """The rewards of envs that have a `reward_space`.
 
 That space does not tell what `step` returns: a wrapper may reduce the vector to one number and leave the
-space as it was. So the rings have room for vectors, one number fills its whole row, and each env's first
-reward settles which of the two it gives.
+space as it was. So the rings have room for vectors, one number goes in a row's first entry, and each env's
+first reward settles which of the two it gives.
 """
 
 from numbers import Real
@@ -38,6 +38,20 @@ class RewardWriter:
 
     def __init__(self, shape: tuple[int, ...], kinds: Array) -> None:
         self.shape, self._kinds = shape, kinds.data
+
+    def gives_numbers(self) -> bool:
+        """Whether every env of the block is known to."""
+        return self._kinds.tobytes().count(_NUMBER) == len(self._kinds)
+
+    def stacked(self, rewards: list[Any]) -> Array | None:
+        """Rewards as one array [n, *shape]. None if they have to be checked one by one."""
+        if self._kinds.tobytes().count(_VECTOR) < len(self._kinds):
+            return None
+        try:
+            batch = as_array(rewards)
+        except ValueError:  # It is ragged, as when some env was reset.
+            return None
+        return batch if batch.shape[1:] == self.shape and batch.dtype.kind in "biuf" else None
 
     def checked(self, row: int, reward: Any) -> Any:
         """The reward as a float, or as an array of the space's shape."""

@@ -153,6 +153,12 @@ class SlotView:
         if (writer := self._vector_rewards) is None:
             self.rewards[list(rows)] = for_each_env(as_reward, rows, [rewards[row] for row in rows])
             return
+        if (batch := writer.stacked([rewards[row] for row in rows])) is not None:
+            at = slice(None) if len(rows) == self._count else list(rows)
+            self.rewards[at] = batch
+            if self._reward_is_float32 is not None:
+                np.asarray(self._reward_is_float32)[at] = batch.dtype == np.float32
+            return
 
         def store(row: int) -> None:
             self.rewards[row] = reward = writer.checked(row, rewards[row])
@@ -160,6 +166,8 @@ class SlotView:
                 self._reward_is_float32[row] = reward.dtype == np.float32
 
         for_each_env(store, rows, rows)
+        if writer.gives_numbers():  # From now on they are stored as fast as those of any other env.
+            self._scalars = self.rewards.reshape(self._count, -1)[:, 0].data, *self._scalars[1:]
 
 
 def as_reward(value: Any) -> float:

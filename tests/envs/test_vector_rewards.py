@@ -235,6 +235,8 @@ def test_a_normaliser_names_the_env_whose_objective_it_cannot_scale(value, name)
         ),
         ([Objectives, rewarding(["a", "b", "c"])], "env 1: the reward must"),
         ([Objectives, rewarding([1, 2, 3], 0)], "env 1: the reward is 0, but the earlier ones were vectors"),
+        ([rewarding(0, [1, 2, 3])], "env 0: the reward is .* but the earlier ones were single numbers"),
+        ([rewarding([1, 2, 3], [4])], "env 0: the reward is .* but the earlier ones were vectors"),
         ([Summed, Objectives], "env 1 gives vector rewards, but env 0 gives single numbers"),
     ],
 )
@@ -242,7 +244,7 @@ def test_rewards_of_the_wrong_shape_are_never_broadcast(env_fns, message):
     with shmvec.Pool(env_fns, **INLINE) as pool, pytest.raises(ValueError, match=message):
         pool.reset()
         for _ in range(2):
-            pool.step([0, 0])
+            pool.step([0] * len(env_fns))
 
 
 def drive():
