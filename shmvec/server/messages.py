@@ -48,6 +48,7 @@ HANDLERS = {
     "as_rollout_game": "shmvec.envs.multi_agent:as_rollout_game",
     "on_parallel_env": "shmvec.envs.multi_agent:on_parallel_env",
     "give_final_state": "shmvec.envs.multi_agent:give_final_state",
+    "steps_in_turn": "shmvec.stepping.first_ready:steps_in_turn",
     "prefetch": "shmvec.vector.prefetch:_start",
     "trace": "shmvec.stepping.trace:_join",
 }

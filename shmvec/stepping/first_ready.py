@@ -1,6 +1,5 @@
 """First-ready stepping: envs are sent off in any groups, and come back as they finish."""
 
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from shmvec.stepping.results import SCRATCH, Batch
 from shmvec.stepping.selection import Selection, bit_mask
 from shmvec.stepping.stepper import Stepper, StepTicket
 from shmvec.workers.faults import name_envs
+from shmvec.workers.session import Session
 
 #: A ticket for one worker, those of its envs that have not been handed out, and the same as bits.
 _Entry = tuple[StepTicket, Array, int]
@@ -24,6 +24,11 @@ _ORDERS_PER_ESTIMATE = 256  # For each worker.
 _NO_ENVS = np.zeros(0, np.int64)
 
 
+def steps_in_turn(session: Session) -> bool:
+    """Compiled and batched envs step together, so none of them finishes before its neighbours."""
+    return isinstance(session.block, PythonBlock)
+
+
 class FirstReady:
     """`_entries` changes by single stores, so an interrupt cannot leave it half changed.
 
@@ -34,9 +39,7 @@ class FirstReady:
     def __init__(self, stepper: Stepper, batch_size: int) -> None:
         self._stepper, self._group, self.batch_size = stepper, stepper.group, batch_size
         self._entries: list[_Entry] = []  # Oldest first.
-        # Compiled and batched envs step together, so none of them finishes before its neighbours.
-        blocks = stepper.broadcast(attrgetter("block.__class__.__name__"))
-        self._step_in_turn = set(blocks) == {PythonBlock.__name__}
+        self._step_in_turn = all(stepper.broadcast(steps_in_turn))
         self._in_lockstep = False  # Whether the last `recv` waited for all envs.
         self._round_ns = _MOST_PIECES * _ORDER_NS  # A step of all envs of the slowest worker, once measured.
         self._counted = np.zeros((len(stepper.splits), 2), np.int64)  # Env steps and busy nanoseconds, then.

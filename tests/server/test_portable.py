@@ -163,7 +163,7 @@ MESSAGES = {
     "as_flat": 0, "as_embodied": 0, "embodied_specs": 0, "on_parallel_env": 2, "prefetch": 3, "trace": 2,
     "give_final_state": 0, "as_rollout_game": 0, "allow_vector_rewards": 1,
     "save": 1, "check_states": 2, "load": 2, "save_generators": 0, "load_generators": 2, "hand_over": 0,
-    "take_over": 3, "beat": 1,
+    "take_over": 3, "beat": 1, "steps_in_turn": 0,
 }  # fmt: skip
 
 
