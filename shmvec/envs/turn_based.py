@@ -93,6 +93,11 @@ class TurnBased(gymnasium.Env[Any, Any]):
             if ending is None and not playing:  # The game forgets those who have left.
                 ending = *self._observe(self._next_player(), playing), self._is_cut()
             self._move(None, rewards)
+            if selected in env.agents and selected not in self._playing():
+                raise MismatchError(
+                    f"{selected!r} is out, but step(None) left it among the game's agents; make the game's "
+                    "step call self._was_dead_step(action) for a player that is out"
+                )
         obs, info, is_cut = ending or (*self._observe(mover, []), self._is_cut())
         return obs, rewards, not is_cut, is_cut, info
 

@@ -184,6 +184,14 @@ def test_a_game_can_be_saved_and_copied_in_the_middle():
         assert pool.step([1], [1]).rewards.tolist() == [[-1, 1]]
 
 
+def test_a_game_that_keeps_a_player_who_is_out_is_an_error_and_no_hang():
+    game = LastOneStanding()
+    game._was_dead_step = lambda action: None
+    (env := shmvec.turn_based(game)).reset()
+    with pytest.raises(ValueError, match=r"'ann' is out.*_was_dead_step"):
+        env.step(2)
+
+
 class Uneven(LastOneStanding):
     def action_space(self, agent):
         return spaces.Discrete(len(agent))
