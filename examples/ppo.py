@@ -243,6 +243,10 @@ def first_seed(seed, steps, purpose=0):
 
 
 def make_collector(args):
+    def outlive_sigterm(worker):
+        """A scheduler signals every process of a job, and workers must live until their envs are saved."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
     return shmvec.RolloutCollector(
         [partial(gym.make, args.env)] * args.num_envs,
         args.horizon,
@@ -252,11 +256,6 @@ def make_collector(args):
         num_workers=args.num_workers,
         worker_init=None if args.num_workers == 0 else outlive_sigterm,
     )
-
-
-def outlive_sigterm(worker):
-    """A scheduler signals every process of a job, and the workers must live until their envs are saved."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 @contextlib.contextmanager

@@ -1,24 +1,12 @@
 import dataclasses
 import functools
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
 import shmvec
-from tests.snapshots.test_pools import game
-from tests.snapshots.test_resume import Walk
+from tests.snapshots.pool_envs import game, policy, walk
 from tests.support import assert_same
-
-
-def walk():
-    return gym.wrappers.TimeLimit(Walk(), 13)
-
-
-def policy(obs, ctx):
-    """It uses all that a collector carries."""
-    texts = [len(text or "") for text in ctx.infos.get("text", [""] * len(obs))]
-    return (obs.reshape(len(obs), -1).sum(axis=1) * 100 + texts + ctx.is_first).astype(int) % 3
 
 
 def everything(rollout):

@@ -1,12 +1,9 @@
 """What a state holds beside the envs, what is refused, and copying within a pool."""
 
 import copy
-import functools
 import io
 import os
-import random
 import signal
-import socket
 
 import gymnasium as gym
 import numpy as np
@@ -15,29 +12,8 @@ import torch
 
 import shmvec
 from shmvec.stepping.state_format import State
-from tests.snapshots.test_resume import Walk
+from tests.snapshots.pool_envs import CARTPOLE, Connected, Global, Walk, game, steps
 from tests.support import Counter, assert_same, counters, run_script
-
-CARTPOLE = functools.partial(gym.make, "CartPole-v1")
-
-
-class Global(Counter):
-    def step(self, action):
-        obs, _, *rest = super().step(action)
-        return obs, random.random() + np.random.random(), *rest
-
-
-class Connected(Counter):
-    def __init__(self):
-        super().__init__()
-        self.link = socket.socket(socket.AF_UNIX)
-
-    def close(self):
-        self.link.close()
-
-
-def steps(envs, count=12, action=1):
-    return [envs.step(np.full(getattr(envs, "num_envs", 2), action)) for _ in range(count)]
 
 
 def test_the_state_is_the_callers_and_passes_through_torch():
@@ -233,12 +209,6 @@ def test_a_batched_env_is_saved_as_a_whole():
         assert_same(steps(other, 40), steps(pool, 40))
         with pytest.raises(shmvec.UsageError, match="only all together"):
             pool.copy_env(0, 1)
-
-
-def game():
-    from mpe2 import simple_v3
-
-    return simple_v3.parallel_env(max_cycles=5)
 
 
 VECTOR_ENVS = {

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import shmvec
-from tests.snapshots.test_pools import CARTPOLE, Connected, steps
+from tests.interrupts import Interrupter
+from tests.snapshots.pool_envs import CARTPOLE, Connected, steps
 from tests.support import Counter, assert_same, counters, is_running
 
 
@@ -87,3 +88,19 @@ def test_a_new_env_that_cannot_take_the_state_reports_a_restart(tmp_path):
         (tmp_path / "changed").touch()
         pool.recycle_workers()
         assert pool.step([0]).infos["restarted"].all()
+
+
+@pytest.mark.parametrize("method", ["recycle_workers", "load_state_dict"])
+def test_after_an_interrupt_anywhere_all_envs_stand_at_one_step(method):
+    interrupter = Interrupter("stepping/states", "workers/group")
+    with shmvec.Pool(counters(2, length=10**6), num_workers=2, start_method="fork") as pool:
+        pool.reset()
+        state, t, place = pool.state_dict(), 0, True
+        arguments = [state] if method == "load_state_dict" else []
+        while place:
+            place = interrupter.run(lambda: getattr(pool, method)(*arguments))
+            rewards = pool.step([0, 0]).rewards.tolist()
+            assert rewards in [[t + 1] * 2, *[[1, 1]] * len(arguments)], place
+            t = pool.step([0, 0]).rewards[0]
+        assert pool.stats()["restarts"] == 0
+    assert len(interrupter.visited) > 50

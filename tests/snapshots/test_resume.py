@@ -12,57 +12,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shmvec
+from tests.snapshots.pool_envs import minigrid, normalized, plain, pong, spread
 from tests.support import assert_same
 
 COUNT = 3
 MODES = "SameStep", "NextStep", "Disabled"
 
 
-class Walk(gym.Env):
-    """A plain Python env, with a generator of its own beside Gymnasium's."""
-
-    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
-    action_space = gym.spaces.Discrete(3)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.noise = np.random.RandomState(self.np_random.integers(1000))
-        self.place = np.full(2, (options or {}).get("start", 0.0))
-        return self.place.copy(), {}
-
-    def step(self, action):
-        self.place += self.noise.normal(action - 1, size=2)
-        return self.place.copy(), self.place[0], abs(self.place[1]) > 5, False, {"text": f"{self.place[0]}"}
-
-
-class Counting(gym.Wrapper):
-    steps = 0
-
-    def step(self, action):
-        obs, reward, *flags, info = self.env.step(action)
-        self.steps += 1
-        return obs, reward + self.steps, *flags, info
-
-
-def normalized(env_id):
-    env = gym.wrappers.ClipAction(Counting(gym.make(env_id, max_episode_steps=40)))
-    env = gym.wrappers.NormalizeObservation(env)
-    env = gym.wrappers.TransformObservation(env, lambda obs: np.clip(obs, -10, 10), env.observation_space)
-    return gym.wrappers.NormalizeReward(env)
-
-
-def pong():
-    env = gym.make("ale_py:ALE/Pong-v5", frameskip=1, repeat_action_probability=0.25)
-    env = gym.wrappers.AtariPreprocessing(env, noop_max=3, frame_skip=2)
-    return gym.wrappers.FrameStackObservation(gym.wrappers.TimeLimit(env, 45), 2)
-
-
-def minigrid():
-    return gym.make("minigrid:MiniGrid-Dynamic-Obstacles-5x5-v0")
-
-
 FACTORIES = {
-    "plain": lambda: Counting(Walk()),
+    "plain": plain,
     "classic control": functools.partial(gym.make, "CartPole-v1"),
     "wrapped classic control": functools.partial(normalized, "Pendulum-v1"),
     "toy text": functools.partial(gym.make, "FrozenLake-v1"),
@@ -119,12 +77,6 @@ def test_a_new_pool_gives_the_same_next_200_steps(name, mode):
                 assert_same(advance(second, actions), advance(first, actions))
 
         check()
-
-
-def spread():
-    from mpe2 import simple_spread_v3
-
-    return simple_spread_v3.parallel_env(max_cycles=12)
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
