@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypedDict, TypeVa
 from gymnasium import Space
 
 from shmvec.errors import UsageError
-from shmvec.server.env_kinds import base_class_name, check_can_step
+from shmvec.server.env_kinds import base_class_name, specs_for
 from shmvec.server.folder import NoServer
 from shmvec.server.leases import ServerBusy
 from shmvec.server.remote import RemoteSupervisor
@@ -108,7 +108,7 @@ def connect(
     Args:
         name: The server's name.
         front: The class to return, or a subclass: `ShmVectorEnv`, `Pool`, `ShmVecEnv`, `PlainVecEnv`,
-            `RolloutCollector`, `Driver`, or for PettingZoo envs `MultiAgentVecEnv`.
+            `RolloutCollector`, `Driver`, or `MultiAgentVecEnv`. PettingZoo envs need that or the collector.
         *args, **kwargs: What that class takes after its `env_fns`. Of the options, only `restart`,
             `step_timeout` and `max_restarts` can be set; the last two default to the server's. `Driver` takes
             them in `options`.
@@ -142,7 +142,7 @@ def connect(
     deadline = time.monotonic() + check_seconds("wait", wait, zero=True)
     supervisor = _attach(lambda: RemoteSupervisor(name, limits, num_envs, bool(fresh)), deadline)
     try:
-        check_can_step(base, supervisor.kind, name)
+        supervisor.specs = specs_for(base, supervisor.specs, name)
         return front(supervisor, *args, **kwargs)
     except BaseException:
         supervisor.close()

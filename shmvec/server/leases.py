@@ -126,7 +126,7 @@ class Leases:
         total, workers = sum(self._sizes.values()), len(self._sizes)
         fix = "--num-envs" if num_envs > total else "--workers"
         return (
-            f"a lease is of whole workers, and it has {total} envs in {workers}, so num_envs can be "
+            f"it leases whole workers, and has {workers} for its {total} envs, so num_envs can be "
             f"{_name_counts(self._sizes, num_envs)}, not {num_envs}; for other counts, restart it with "
             f"another {fix}"
         )

@@ -106,7 +106,6 @@ class RemoteSupervisor:
             raise
         self.splits: list[range] = served["splits"]
         self.specs = list(map(_build_spec, served["specs"], served["accelerated"]))
-        self.kind: str = served["kind"]
         self.restarts = [0] * len(self.splits)
         self.step_timeout = check_seconds("step_timeout", served["step_timeout"])
         self.start_timeout = check_seconds("start_timeout", served["start_timeout"])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 from shmvec.envs.block import BlockFactory, EnvSpec
 from shmvec.envs.spaces import same_space
 from shmvec.ipc.semaphore import unlink_semaphore
-from shmvec.server.env_kinds import KIND, SINGLE_AGENT, build_served
+from shmvec.server.env_kinds import build_served
 from shmvec.workers import faults
 from shmvec.workers import protocol as p
 from shmvec.workers.factories import Factory
@@ -140,9 +140,8 @@ class ServedWorkers:
             specs += own * (len(envs) // len(own))
         return {
             "splits": splits,
-            "specs": _to_send(specs),
+            "specs": _share_spaces(specs),
             "accelerated": [getattr(spec, "accelerated", ()) for spec in specs],
-            "kind": specs[0].metadata.get(KIND, SINGLE_AGENT),
         }
 
     def lend(self, worker: int, patience: float = math.inf) -> Wiring:
@@ -180,10 +179,8 @@ class ServedWorkers:
 
         Raises `StartFailed`.
         """
+        self._note_deaths(workers)
         records = {worker: self._records[worker] for worker in workers}
-        for worker in self.supervisor.dead(workers):
-            exitcode = self.supervisor.autopsy(worker, False)[0]
-            records[worker].broken = records[worker].broken or f"it ended with exit code {exitcode}"
         if due := {w: each.broken for w, each in records.items() if each.broken or (fresh and each.used)}:
             self.replace(due)
 
@@ -210,7 +207,13 @@ class ServedWorkers:
             except faults.StartFailed:
                 if was_alive and record.broken is None:
                     record.broken = "it did not come back from its last trainer's step or call"
+        self._note_deaths(workers)  # Now, so that the next lease can avoid them.
         self._sweep(workers)
+
+    def _note_deaths(self, workers: Sequence[int]) -> None:
+        for worker in self.supervisor.dead(workers):
+            record, exitcode = self._records[worker], self.supervisor.autopsy(worker, False)[0]
+            record.broken = record.broken or f"it ended with exit code {exitcode}"
 
     def _release(self, workers: Iterable[int]) -> None:
         with self._released:
@@ -227,13 +230,11 @@ class ServedWorkers:
                 unlink_semaphore(names.pop())
 
 
-def _to_send(specs: Sequence[EnvSpec]) -> list[tuple[Any, ...]]:
+def _share_spaces(specs: Sequence[EnvSpec]) -> list[tuple[Any, ...]]:
     """Compare spaces here, where custom ones have their `__eq__`. Equal ones then cross as one."""
     shared: dict[int, Any] = {}
     for spec in specs:
         for own, first in zip(spec[:2], specs[0][:2], strict=True):
             if id(own) not in shared:
                 shared[id(own)] = first if same_space(own, first) else own
-        if id(spec.metadata) not in shared:
-            shared[id(spec.metadata)] = {key: x for key, x in spec.metadata.items() if key != KIND}
-    return [(*(shared[id(part)] for part in spec[:3]), *spec[3:]) for spec in specs]
+    return [(shared[id(spec[0])], shared[id(spec[1])], *spec[2:]) for spec in specs]

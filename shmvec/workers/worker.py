@@ -11,7 +11,9 @@ from typing import Any
 from shmvec.context import generators
 from shmvec.context.libraries import import_libraries
 from shmvec.envs.block import Block, EnvSpec
+from shmvec.envs.python import Closed, PythonBlock
 from shmvec.envs.spaces import same_space
+from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 from shmvec.ipc.channel import Channel, ChannelClosed, Message, wait_readable
 from shmvec.ipc.descriptors import Descriptor
@@ -63,6 +65,8 @@ def main(channel: Channel, inherited: Inherited | None) -> None:
         generators.watch()
         line.tell(Line.BUILT, codec.dumps(_share_equal_spaces(block.specs)))
         while (message := channel.receive()).tag == Line.ATTACH:
+            if isinstance(block, PythonBlock) and any(isinstance(env, Closed) for env in block.envs):
+                raise ShmvecError("an env that failed under the last client could not be built again")
             line.tell(Line.ATTACHED, b"")
             with contextlib.suppress(ChannelClosed):
                 as_numbered = launch._replace(envs=pickle.loads(message.payload))
