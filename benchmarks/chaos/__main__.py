@@ -35,6 +35,7 @@ SUBJECTS = {
     "pool-failing-envs": vector.FailingEnvs,
     "pool-restart-env": vector.RebuiltEnvs,
     "served": vector.Served,
+    "leased": vector.Leased,
     "vector-env": vector.Gymnasium,
     "sb3": vector.StableBaselines,
     "plain": vector.Plain,

@@ -165,26 +165,39 @@ class FirstReady(Lockstep):
                 self.model.drop(env, int(self.sent[env]), certain=True)
 
 
+def served_witness() -> Witness:
+    """It knows itself by its place in a lease."""
+    return Witness(index=shmvec.env_index() % ENVS)
+
+
 class Served(Lockstep):
+    leases = 1  #: The server has this many times the envs. Another trainer holds all but the last part.
+
     def build(self, num_workers, max_restarts, step_timeout, start_timeout, start_method):
         """The server starts its workers in its own way, whatever `start_method` says."""
         folder = self.stack.enter_context(tempfile.TemporaryDirectory())
         self.stack.enter_context(mock.patch.dict(os.environ, SHMVEC_SOCKET_DIR=f"{folder}/sockets"))
         log = Path(folder, "log")
-        command = [sys.executable, "-m", "shmvec", "serve", f"{Witness.__module__}:Witness", "--name=chaos"]
-        command += [f"--num-envs={self.envs}", f"--workers={num_workers}", f"--start-timeout={start_timeout}"]
+        command = [sys.executable, "-m", "shmvec", "serve", f"{__name__}:served_witness", "--name=chaos"]
+        command += [f"--num-envs={self.leases * self.envs}", f"--workers={self.leases * num_workers}"]
+        command += [f"--start-timeout={start_timeout}"]
         with log.open("w") as file:
             server = subprocess.Popen(command, cwd=Path(__file__).parents[2], stderr=file)
         self.stack.callback(self._stop, server, log)
         self.parent = server.pid
-        return shmvec.connect(
-            "chaos", shmvec.Pool, wait=30, max_restarts=max_restarts, step_timeout=step_timeout
-        )
+        if others := (self.leases - 1) * self.envs:
+            self.stack.enter_context(shmvec.connect("chaos", wait=30, num_envs=others))
+        limits = {"max_restarts": max_restarts, "step_timeout": step_timeout}
+        return shmvec.connect("chaos", shmvec.Pool, wait=30, num_envs=self.envs, **limits)
 
     @staticmethod
     def _stop(server: subprocess.Popen, log: Path) -> None:
         server.terminate()
         require(server.wait() == 0, "the server failed", log.read_text()[-2000:])
+
+
+class Leased(Served):
+    leases = 2
 
 
 class Gymnasium(VectorSubject):
