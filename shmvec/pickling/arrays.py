@@ -27,9 +27,9 @@ class LargeArrays:
 
     def reduce(self, value: Any) -> Any:
         """For a pickler's `reducer_override`."""
-        if _is_plain_tensor(value) and value.nbytes >= _LARGE_BYTES:
+        if is_plain_tensor(value) and value.nbytes >= _LARGE_BYTES:
             with contextlib.suppress(TypeError, RuntimeError):  # numpy lacks its dtype or its layout.
-                return _tensor, (value.numpy(),)
+                return tensor_of, (value.numpy(),)
         if type(value) not in (np.ndarray, np.memmap) or value.nbytes < _LARGE_BYTES or value.dtype.hasobject:
             return NotImplemented
         if id(value) not in self._seen:
@@ -62,7 +62,7 @@ class LargeArrays:
         return StoredArrays(enclosures.add(segment.descriptor), places)
 
 
-def _is_plain_tensor(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> bool:
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     return type(value) is tensor and value.is_cpu and not (value.requires_grad or vars(value))
 
@@ -97,7 +97,7 @@ def _array(index: int, kind: Any, shape: Any, dtype: Any, strides: Any, writeabl
     return array if kind is np.ndarray else array.view(kind)
 
 
-def _tensor(array: NDArray[Any]) -> Any:
+def tensor_of(array: NDArray[Any]) -> Any:
     import torch
 
     return torch.from_numpy(array)

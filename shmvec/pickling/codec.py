@@ -1,6 +1,5 @@
 """How objects become message payloads."""
 
-import copy
 import io
 import marshal
 import pickle
@@ -11,7 +10,7 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from shmvec.pickling import script
+from shmvec.pickling import live_envs, script
 from shmvec.pickling.sharing import Enclosures, copy_unless_shared, enclosed_in
 
 # The script's functions refer to these objects of absl and gin. A worker has its own, with the same settings.
@@ -27,10 +26,18 @@ class Codec(Protocol):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    #: Whether the user's process is the one that unpickles.
+    is_for_user = False
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._carrier = live_envs.Carrier()
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle drops the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        reduced = self._carrier.reduce(value, warn_on_arrival=self.is_for_user)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
 class RequestPickler(_Pickler):
@@ -83,6 +90,8 @@ class ParentCodec:
 
 
 class _ReplyPickler(_Pickler):
+    is_for_user = True
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             if token := script.token_if_received(value):
@@ -110,7 +119,7 @@ class CopyCodec:
     """For a worker in the caller's own process: the two sides share no more than if it were not."""
 
     def __init__(self, *, for_requests: bool = False) -> None:
-        self.dumps = copy_unless_shared if for_requests else copy.deepcopy
+        self.dumps = copy_unless_shared if for_requests else live_envs.deepcopy
 
     def loads(self, payload: Any) -> Any:
         return payload

@@ -4,7 +4,6 @@ what its factory holds. Open files and large arrays are common to them all."""
 import collections
 import functools
 import io
-import mmap
 import pickle
 import random
 import sys
@@ -20,7 +19,7 @@ from gymnasium import Space
 from shmvec.pickling import script
 from shmvec.pickling.arrays import LargeArrays, StoredArrays
 from shmvec.pickling.codec import RequestPickler
-from shmvec.pickling.sharing import Enclosures, NeedsFork, enclosed_in, is_shared
+from shmvec.pickling.sharing import Enclosures, NeedsFork, enclosed_in, is_shared, views_shared_memory
 from shmvec.pickling.summary import is_record
 
 _COPIED = (
@@ -62,18 +61,10 @@ class _PackingPickler(RequestPickler):
         self._packer = packer
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and self._packer.enclosures.can_fork and _views_shared_memory(value):
+        if type(value) is np.ndarray and self._packer.enclosures.can_fork and views_shared_memory(value):
             raise NeedsFork("it holds a view of shared memory; let it hold the shared object, and view that")
         reduced = NotImplemented if is_shared(value) else self._packer.arrays.reduce(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
-
-
-def _views_shared_memory(array: Any) -> bool:
-    """Whether it stands on a `multiprocessing.Array`, a `SharedMemory` or a writable mapping."""
-    base = array
-    while type(base) in (np.ndarray, memoryview):
-        base = base.obj if type(base) is memoryview else base.base
-    return bool(array.flags.writeable) and (type(base) is mmap.mmap or is_shared(base))
 
 
 class _InheritingPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -2,11 +2,11 @@
 hand to a child, such as proxies, pipes, locks, queues and tensors in shared memory."""
 
 import contextlib
-import copy
 import ctypes
 import functools
 import gc
 import io
+import mmap
 import os
 import pickle
 import socket
@@ -20,8 +20,11 @@ from multiprocessing import context, reduction, resource_tracker, synchronize
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shmvec.ipc.channel import Bundled, bundle, unbundle
 from shmvec.ipc.descriptors import Descriptor
+from shmvec.pickling import live_envs
 from shmvec.pickling.relay import RelayedSemaphore, start_relay
 
 _CTYPES = ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union
@@ -50,6 +53,14 @@ def _always_shared(kind: type) -> bool:
     )
 
 
+def views_shared_memory(array: Any) -> bool:
+    """Whether it stands on a `multiprocessing.Array`, a `SharedMemory` or a writable mapping."""
+    base = array
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.obj if type(base) is memoryview else base.base
+    return bool(array.flags.writeable) and (type(base) is mmap.mmap or is_shared(base))
+
+
 def copy_unless_shared(value: Any) -> Any:
     """A deep copy, in which shared objects are the originals."""
     due, seen, shared = [value], set[int](), {}
@@ -60,7 +71,7 @@ def copy_unless_shared(value: Any) -> Any:
                 shared[id(each)] = each
             else:
                 due += filter(gc.is_tracked, gc.get_referents(each))
-    return copy.deepcopy(value, shared)
+    return live_envs.deepcopy(value, shared)
 
 
 class _Fd(NamedTuple):

@@ -1,5 +1,6 @@
 """Where an object is in a stack. The same path in another stack leads to its counterpart."""
 
+import dis
 import functools
 import sys
 from collections import deque
@@ -16,7 +17,8 @@ Path = tuple[Any, ...]
 
 MISSING: Any = object()
 SCRIPTS = "__main__", "__mp_main__"
-_ATOMS = {type(None), bool, int, float, str, bytes, np.float32, np.float64, np.int64, np.bool_}
+ATOMS = {type(None), bool, int, float, str, bytes, np.float32, np.float64, np.int64, np.bool_}
+_COMPILERS = "jax", "jaxlib", "llvmlite", "numba"  # Their objects lead to large caches, and to no state.
 
 
 def walk(layers: Sequence[Any]) -> Iterator[tuple[Path, Any]]:
@@ -50,7 +52,7 @@ def follow(layers: Sequence[Any], path: Path | None) -> Any:
         return MISSING
     value = layers[path[0]]
     for step in path[1:]:
-        value = next((child for name, child in _children(value) if name == step), MISSING)
+        value = next((child for name, child in _children(value, skip=()) if name == step), MISSING)
     return value
 
 
@@ -60,73 +62,42 @@ def describe(layers: Sequence[Any], path: Path) -> str:
 
 def is_importable(definition: Any) -> bool:
     """Whether its module and name lead to this class or function, in any process."""
-    found: Any = None if definition.__module__ in SCRIPTS else sys.modules.get(definition.__module__)
-    for name in definition.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is definition
+    module = getattr(definition, "__module__", "")
+    return module not in SCRIPTS and named(module, definition.__qualname__) is definition
 
 
-def global_names(code: CodeType) -> list[str]:
-    """The globals that the code may use. The names of attributes are among them."""
-    inner = [name for each in code.co_consts if type(each) is CodeType for name in global_names(each)]
-    return [*code.co_names, *inner]
+def named(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(value)
-    if issubclass(kind, dict):
-        for position, (key, child) in enumerate(dict.items(value)):
-            if type(child) not in _ATOMS:
-                yield f"[{key!r}]" if type(key) in _ATOMS else f".values()[{position}]", child
-            if type(key) not in _ATOMS:
-                yield f".keys()[{position}]", key
-    elif issubclass(kind, list | tuple | deque | set | frozenset):
-        yield from ((f"[{index}]", child) for index, child in enumerate(value) if type(child) not in _ATOMS)
-    elif kind is np.ndarray and value.dtype == object:
-        yield ".flat", list(value.flat)
-    if kind not in (dict, list, tuple, np.ndarray):
-        yield from (
-            (f".{name}", child) for name, child in _members(value).items() if type(child) not in _ATOMS
-        )
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions defined inside it."""
+    yield code
+    for each in code.co_consts:
+        if type(each) is CodeType:
+            yield from nested_code(each)
 
 
-def _members(value: Any) -> dict[str, Any]:
-    kind = type(value)
-    if issubclass(kind, type):
-        return {} if is_importable(value) else {**vars(value), "__bases__": value.__bases__}
-    if kind is FunctionType:
-        return {} if is_importable(value) else _variables(value)
-    if kind is CellType:
-        return {"cell_contents": contents[0]} if (contents := contents_of(value)) else {}
-    if kind is MethodType:
-        return {"__self__": value.__self__, "__func__": value.__func__}
-    if kind is functools.partial:
-        return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if kind in (staticmethod, classmethod):
-        return {"__func__": value.__func__}
-    if kind is property:
-        return {"fget": value.fget, "fset": value.fset}
-    if issubclass(kind, ModuleType) or kinds.is_equipment(value):
-        return {}
-    return kinds.attributes(value) | {"__class__": kind}
+@functools.lru_cache(4096)
+def names_used(code: CodeType, *operations: str) -> tuple[str, ...]:
+    """The variables that these bytecode operations are applied to, here or in a function inside."""
+    instructions = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
+    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname in operations))
 
 
-def _variables(function: FunctionType) -> dict[str, Any]:
-    code, names = function.__code__, function.__globals__
-    used = global_names(code) if function.__module__ in SCRIPTS or not has_module_globals(function) else ()
-    return {
-        **dict(zip(code.co_freevars, function.__closure__ or (), strict=True)),
-        **{f"__globals__[{name!r}]": names[name] for name in used if name in names},
-        **vars(function),
-        "__defaults__": function.__defaults__,
-        "__kwdefaults__": function.__kwdefaults__,
-    }
+def globals_used(function: FunctionType) -> dict[str, Any]:
+    names = function.__globals__
+    used = names_used(function.__code__, "LOAD_GLOBAL", "LOAD_NAME")
+    return {name: names[name] for name in used if name in names}
 
 
-def has_module_globals(function: FunctionType) -> bool:
-    """False for a function that came by value, with globals of its own."""
-    module = sys.modules.get(function.__globals__.get("__name__", ""))
-    return getattr(module, "__dict__", None) is function.__globals__
+def has_importable_globals(function: FunctionType) -> bool:
+    """False for a function of the script, and for one that came by value with globals of its own."""
+    name = function.__globals__.get("__name__", "")
+    return name not in SCRIPTS and getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
 
 
 def contents_of(cell: CellType) -> tuple[Any, ...]:
@@ -135,3 +106,51 @@ def contents_of(cell: CellType) -> tuple[Any, ...]:
         return (cell.cell_contents,)
     except ValueError:
         return ()
+
+
+def _children(value: Any, skip: Any = ATOMS) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        for position, (key, child) in enumerate(dict.items(value)):
+            if type(child) not in skip:
+                yield f"[{key!r}]" if type(key) in ATOMS else f".values()[{position}]", child
+            if type(key) not in ATOMS:
+                yield f".keys()[{position}]", key
+    elif issubclass(kind, list | tuple | deque | set | frozenset) or (
+        kind is np.ndarray and value.dtype == object
+    ):
+        items = value.flat if kind is np.ndarray else value
+        yield from ((f"[{index}]", child) for index, child in enumerate(items) if type(child) not in skip)
+    if kind not in (dict, list, tuple, np.ndarray):
+        yield from ((f".{name}", child) for name, child in _members(value).items() if type(child) not in skip)
+
+
+def _members(value: Any) -> dict[str, Any]:
+    kind = type(value)
+    if issubclass(kind, type):
+        return {} if is_importable(value) else {**vars(value), "__bases__": value.__bases__}
+    if kind is FunctionType:
+        return {} if is_importable(value) else _variables(value)
+    if kind is MethodType:
+        return {"__self__": value.__self__, "__func__": value.__func__}
+    if kind is functools.partial:
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if kind in (staticmethod, classmethod):
+        return {"__func__": value.__func__}
+    if kind is property:
+        return {"fget": value.fget, "fset": value.fset}
+    if issubclass(kind, ModuleType) or kinds.package_of(kind) in _COMPILERS or kinds.is_equipment(value):
+        return {}
+    return kinds.attributes(value) | {"__class__": kind}
+
+
+def _variables(function: FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    variables = {} if has_importable_globals(function) else globals_used(function)
+    variables |= {name: value for name, cell in cells for value in contents_of(cell)}
+    return {
+        **{f"<variable {name}>": value for name, value in variables.items()},
+        **vars(function),
+        "__defaults__": function.__defaults__,
+        "__kwdefaults__": function.__kwdefaults__,
+    }

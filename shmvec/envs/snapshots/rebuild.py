@@ -1,0 +1,65 @@
+"""The functions that a state calls as it is unpickled. Stored states refer to them by name."""
+
+import random
+import sys
+from types import CellType, FunctionType, MappingProxyType, MethodType
+from typing import Any
+
+import numpy as np
+
+from shmvec.envs.snapshots import arrays, definitions, kinds, paths
+
+
+def global_generators() -> tuple[Any, ...]:
+    """They belong to the process. An env may hold one, or a method such as `np.random.uniform`."""
+    legacy = np.random.mtrand._rand
+    torch = getattr(sys.modules.get("torch"), "default_generator", paths.MISSING)
+    return random._inst, legacy, legacy._bit_generator, torch
+
+
+def global_generator(index: int) -> Any:
+    return global_generators()[index]
+
+
+def constant(owner: type, name: str, cls: type, state: dict[str, Any]) -> Any:
+    """The object that the code knows by this name, if it is as it was; else one that is."""
+    value = definitions.variables_of(owner).get(name)
+    if type(value) is not cls or repr(kinds.attributes(value)) != repr(state):
+        kinds.set_attributes(value := new(cls), state)
+    return value
+
+
+def new(cls: type) -> Any:
+    return object.__new__(cls)
+
+
+def method(cls: type, name: str, owner: Any) -> Any:
+    return MethodType(vars(cls)[name], owner)
+
+
+def bind(function: Any, owner: Any) -> Any:
+    return MethodType(function, owner)
+
+
+def read_only(mapping: dict[Any, Any]) -> Any:
+    return MappingProxyType(mapping)
+
+
+def view_of(owner: arrays.Array, place: arrays.Place) -> arrays.Array:
+    return arrays.view(owner.ravel("K"), place)
+
+
+def new_cell() -> CellType:
+    return CellType()
+
+
+def fill_cell(cell: CellType, contents: tuple[Any, ...]) -> None:
+    if contents:
+        (cell.cell_contents,) = contents
+
+
+def fill_function(function: FunctionType, state: Any) -> None:
+    variables, members = state
+    function.__globals__.update(variables)
+    for name, value in members.items():
+        setattr(function, name, value)
