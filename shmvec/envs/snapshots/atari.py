@@ -120,7 +120,7 @@ class _Hidden:
         if not (
             0 <= cursor - current <= _FRAME_BYTES
             and len(self._read(previous, _FRAME_BYTES)) == _FRAME_BYTES
-            and all(0 < mask - vtable < 4 << 20 for mask in masks)  # They point into the library's tables.
+            and all(abs(mask - vtable) < 8 << 20 for mask in masks)  # They point into the library's tables.
             and self._read(chip + 820, 6) == b"\1" * 6
         ):
             raise LookupError
