@@ -44,15 +44,15 @@ class Emulator:
     def prepare(live: Any, saved: _Saved) -> tuple[Any, Callable[[], None]]:
         if live is None:
             raise UsageError("the state is of an Atari emulator, and this env has none in that place")
-        for name, own in _settings(live, pickle.dumps(live.cloneState())).items():
-            if (other := saved.settings[name]) != own:
-                raise UsageError(f"the state is of an Atari env whose {name} is {other}, not {own}")
         try:
             is_same_build = _Hidden(live).build == saved.build
         except TypeError:
             is_same_build = False
         if not is_same_build:
             raise UsageError("the state is of another build of ALE; load it with the one that saved it")
+        for name, own in _settings(live, pickle.dumps(live.cloneState())).items():
+            if (other := saved.settings[name]) != own:
+                raise UsageError(f"the state is of an Atari env whose {name} is {other}, not {own}")
         state, regions = pickle.loads(saved.state), [*map(zlib.decompress, saved.regions)]
 
         def restore() -> None:
@@ -97,7 +97,7 @@ class _Hidden:
         body = id(ale) + object.__basicsize__
         for interface in body + 8, *self._words(body, 1):
             system, _, game, environment = self._words(interface, 4)
-            if self._words(environment, 2) == (system, game):
+            if environment and self._words(environment, 2) == (system, game):  # None until a game is loaded.
                 return system, environment
         raise LookupError
 
