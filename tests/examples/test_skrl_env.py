@@ -1,7 +1,6 @@
 from contextlib import closing
 
 import numpy as np
-import pytest
 import torch
 from gymnasium import spaces
 from mpe2 import simple_speaker_listener_v4
@@ -12,6 +11,7 @@ from skrl.utils import set_seed
 from examples import skrl_env
 from examples.skrl_env import SkrlMultiAgentEnv
 from tests.examples.logs import scalars
+from tests.support import eventually
 from tests.vector.agent_envs import Relay
 
 
@@ -100,4 +100,5 @@ def test_mappo_learns_the_same_weights_from_one_env_as_with_skrls_own_wrapper(tm
 def test_main_trains(tmp_path):
     skrl_env.main([f"--out={tmp_path}", "--steps=50", "--num-envs=2", "--num-workers=0"])
     [run] = tmp_path.iterdir()
-    assert scalars(run)["Episode / Total timesteps (mean)"] == pytest.approx({25: 25, 50: 25})
+    # skrl leaves its log open, and a thread writes it.
+    assert eventually(lambda: scalars(run).get("Episode / Total timesteps (mean)") == {25: 25, 50: 25})
