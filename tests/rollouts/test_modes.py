@@ -152,7 +152,7 @@ def test_a_policy_that_fails_loses_no_step(mode):
     [
         ("groups", [""]),
         ("batch_size", ["schedules", "scaling"]),
-        ("in_workers", ["collector", "in_workers", "builder"]),
+        ("in_workers", ["collector", "in_workers", "balance", "builder"]),
         ("async", ["collector", "background"]),
     ],
 )

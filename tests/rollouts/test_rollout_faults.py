@@ -87,6 +87,7 @@ def test_an_interrupt_at_any_line_changes_neither_rollouts_nor_statistics():
 
     files = [
         "rollouts/builder",
+        "rollouts/loop",
         "rollouts/outputs",
         "rollouts/rings",
         "rollouts/scaling",
