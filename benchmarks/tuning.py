@@ -22,7 +22,7 @@ from shmvec.bench.search import MOST_IN_A_RACE, Grid, Setting, halvings, scaled
 from shmvec.bench.sizing import probe
 from shmvec.bench.trials import Trials
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.loading import load_factory
+from shmvec.cli.loading import load
 from shmvec.cli.report import progress
 from shmvec.ipc import linux
 
@@ -45,9 +45,9 @@ def tune(env: str, options: list[str]) -> tuple[dict, float]:
 
 def sweep(env: str, chosen: Setting, settings: list[Setting], rounds: int, seconds: float) -> dict:
     """Steps per second in each round of the final, for `chosen` and the fastest of `settings`."""
-    fn = load_factory(env)
+    fns = load(env).factories
     limits = {"cores": linux.usable_cores(), "memory": linux.available_memory(), "deadline": math.inf}
-    track = partial(Trials, fn, probe(fn), slice_seconds=seconds, **limits)
+    track = partial(Trials, fns, probe(fns[0]), slice_seconds=seconds, **limits)
     others, size, scores = [s for s in settings if s != chosen], MOST_IN_A_RACE - 1, {}
     with progress(f"Sweeping {len(settings)} settings", len(others)) as advance, track() as trials:
         for first in range(0, len(others), size):
@@ -86,7 +86,7 @@ def main(argv: list[str] | None = None) -> int:
         close, quick = share.median >= LEAST_SHARE, seconds < MOST_SECONDS
         all_met &= close and quick
         rows.append([
-            name, f"{len(result['tried'])} of {len(grid.settings)}", tuple(chosen), tuple(best),
+            name, f"{len(result['tried'])} of {len(grid.settings)}", chosen[:3], best[:3],
             figure(Spread.of(rates[chosen]).median), f"{share} {verdict(close)}",
             f"{seconds:.0f} {verdict(quick)}",
         ])  # fmt: skip

@@ -15,8 +15,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from shmvec.bench.contenders import EnvFn, sample_actions
+from shmvec.bench.contenders import sample_actions
 from shmvec.bench.host import Guest, Host, HostGroup
+from shmvec.bench.kinds import EnvFn
 from shmvec.bench.measure import Contender, Slice
 from shmvec.ipc import linux
 from shmvec.ipc.descriptors import Descriptor

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmvec.bench.check_subject import Recording, Subject
 from shmvec.bench.check_values import ERROR, WARNING, Finding
 from shmvec.bench.host import Guest, Host, HostError
+from shmvec.bench.kinds import EnvFn
 from shmvec.bench.measure import figure
+from shmvec.bench.tracebacks import place_of
 from shmvec.pickling.codec import ParentCodec, WorkerCodec
 
 CHECKS = "factory", "observations", "results", "fast path", "seeds", "shared state", "resets", "gymnasium"
@@ -18,8 +19,15 @@ OK, SKIPPED = "ok", "skipped"
 
 # A reset is slow if it takes both this long and this many steps' time.
 _SLOW_RESET_SECONDS, _SLOW_RESET_STEPS = 0.02, 20
-# Traceback lines inside shmvec do not help the env's author.
-_OWN_FRAME = f'File "{Path(__file__).parents[1]}/'
+
+EXACT, UNSAVED, DIFFERS = "exact", "cannot be saved", "differs"
+
+
+class Restore(NamedTuple):
+    """Whether a saved env goes on exactly. A pool works either way, so this is no finding."""
+
+    result: str = SKIPPED
+    problem: str | None = None
 
 
 class Examination:
@@ -27,7 +35,7 @@ class Examination:
 
     def __init__(
         self,
-        factory: Callable[[], Any],
+        factories: Sequence[EnvFn],
         sent: Sequence[Any],
         *,
         seed: int,
@@ -35,11 +43,14 @@ class Examination:
         seconds: float,
         timeout: float,
     ) -> None:
-        """`sent` is what a pool would send to its workers. `steps` and `seconds` limit the recording, and
-        `timeout` each stage."""
+        """Only the first of `factories` is checked in full. `sent` is what a pool would send to its workers.
+        `steps` and `seconds` limit the recording, and `timeout` each stage."""
         self.findings: list[Finding] = []
-        self.steps = 0
-        self._factory, self._sent, self._timeout = factory, sent, timeout
+        self.errors: list[HostError] = []  #: Those behind the findings.
+        self.restore = Restore()
+        self.kind: str | None = None  #: None until the env has been built.
+        self.steps, self.action_mask = 0, False
+        self._factories, self._sent, self._timeout = factories, sent, timeout
         self._recording_args = seed, steps, min(seconds, timeout / 4)  # One replay takes twice as long.
         self._done: set[str] = set()
 
@@ -48,7 +59,7 @@ class Examination:
         worst = next((severity for severity in (ERROR, WARNING) if severity in severities), None)
         return worst or (OK if check in self._done else SKIPPED)
 
-    def run(self) -> None:
+    def run(self, on_built: Callable[[], object] = lambda: None) -> None:
         self._pickle()
         with self._subject() as subject:
             traits = recording = None
@@ -56,12 +67,15 @@ class Examination:
                 traits = subject.call("build")
             if traits is None:
                 return
+            self.kind = traits["kind"]
+            on_built()
             with self._attempt("results", "playing random actions"):
                 recording = subject.call("record", *self._recording_args)
             if recording is None:
                 return
             self.findings += recording.findings
             self.steps = sum(move.action is not None for move in recording.moves)
+            self.action_mask = recording.action_mask
             self._done |= {"observations", "fast path"}
             if not traits["nondeterministic"] and self._seeds(subject, recording):
                 self._shared_state(subject, recording)
@@ -73,6 +87,13 @@ class Examination:
             if subject.host.alive:
                 with self._attempt("results", "closing the env"):
                     subject.call("close")
+            for index, factory in enumerate(self._factories[1:], 1):
+                if subject.host.alive:
+                    with self._attempt("factory", f"trying env {index} of the list"):
+                        subject.call("compare", factory, index)
+            # If seeds do not reproduce, the env's state does not decide what follows.
+            if subject.host.alive and self.status("seeds") != ERROR:
+                self.restore = self._restore(subject, recording)
 
     def _pickle(self) -> None:
         try:
@@ -97,7 +118,10 @@ class Examination:
                 return False
             if when := subject.call("replay", recording):
                 problem = f"seeding a used env again gave other results, first {when}"
-                fix = "Set all of the env's state in reset, unless it is meant to last, as a curriculum is."
+                fix = (
+                    "Set all of the env's state in reset, unless it is meant to last, as a curriculum or a "
+                    "normaliser's statistics are."
+                )
                 self.findings.append(Finding("seeds", WARNING, problem, fix))
             reproduces = True
         return reproduces
@@ -121,10 +145,28 @@ class Examination:
                 fix = "Move loading into __init__, or take envs as they are ready, with Pool(batch_size=...)."
                 self.findings.append(Finding("resets", WARNING, problem, fix))
 
+    def _restore(self, subject: Guest, recording: Recording) -> Restore:
+        """As when a run resumes, the state goes to a newly built env in another process."""
+        try:
+            saved = subject.call("save", recording)
+            subject.call("close")
+        except HostError as error:
+            saved = str(error)
+        if isinstance(saved, str):
+            return Restore(UNSAVED, saved)
+        try:
+            with self._subject() as other:
+                for each in saved:
+                    if when := other.call("restore", each):
+                        return Restore(DIFFERS, f"after a restore the env gave other results, first {when}")
+        except HostError as error:
+            return Restore(DIFFERS, f"restoring the env, or going on after that, failed: {error}")
+        return Restore(EXACT)
+
     @contextlib.contextmanager
     def _subject(self) -> Iterator[Guest]:
         with Host(timeout=None, quiet=False) as host:
-            subject = host.open(Subject, self._factory)
+            subject = host.open(Subject, self._factories[0])
             subject.wait()
             host.group.set_timeout(self._timeout)  # The host's own start is not the env's fault.
             yield subject
@@ -136,10 +178,8 @@ class Examination:
         try:
             yield
         except HostError as error:
-            trace = "".join(getattr(error, "__notes__", ()))
-            frames = [line.strip() for line in trace.splitlines() if line.startswith('  File "')]
-            place = [frame for frame in frames[-1:] if not frame.startswith(_OWN_FRAME)]
-            problem = "\n".join([f"{doing} failed: {error}", *place])
+            self.errors.append(error)
+            problem = "\n".join(filter(None, [f"{doing} failed: {error}", place_of(error)]))
             fix = (
                 fix or "Correct this in the env; a pool fails likewise. If it is only slow, raise --timeout."
             )

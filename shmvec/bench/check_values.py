@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from shmvec.buffers.schema import Form, Schema, dissect
 from shmvec.buffers.step_buffers import info_capacity
 from shmvec.buffers.tree import Array, Leaf, Tree, shape_of
 from shmvec.envs.block import as_reward
+from shmvec.envs.multi_agent import OBSERVED
 from shmvec.errors import MismatchError
 from shmvec.pickling.codec import WorkerCodec
 
@@ -40,7 +40,11 @@ class Finding:
 class Inspector:
     """Looks at each result of one env. A defect is reported once, where it first shows."""
 
-    def __init__(self, observation_space: Any, action_space: Any) -> None:
+    def __init__(
+        self, observation_space: Any, action_space: Any, reward_space: Any = None, agents: Sequence[Any] = ()
+    ) -> None:
+        """`agents` are those of a `JointEnv`."""
+        self._reward_space, self._agents = reward_space, agents
         self._found: dict[tuple[str, str, str], Finding] = {}
         self._forms: set[Form] = set()
         self._leaves = [
@@ -65,11 +69,7 @@ class Inspector:
     def step(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any, when: str) -> None:
         self._observation(obs, when)
         self._info(info, when, every_step=True)
-        try:
-            if not math.isfinite(as_reward(reward)):
-                raise MismatchError(f"the reward is {reward}")
-        except ValueError as error:
-            self._note("results", ERROR, "reward", f"{error} {when}", "Return one finite number.")
+        self._reward(reward, when)
         for name, flag in ("terminated", terminated), ("truncated", truncated):
             if np.size(flag) != 1 or flag not in (False, True):
                 self._note("results", ERROR, name, f"{name} is {flag!r} {when}", "Return one bool.")
@@ -79,8 +79,21 @@ class Inspector:
         if sum(key[:2] == kind for key in self._found) < _MOST_OF_A_KIND:
             self._found.setdefault((*kind, subject), Finding(*kind, problem, fix))
 
+    def _reward(self, reward: Any, when: str) -> None:
+        try:
+            is_vector = self._reward_space is not None and np.shape(reward) == self._reward_space.shape
+            if not np.isfinite(np.asarray(reward, float) if is_vector else as_reward(reward)).all():
+                raise MismatchError(f"the reward is {reward}")
+        except (ValueError, TypeError) as error:
+            fix = "Return one finite number, or finite numbers in the shape of the env's reward_space."
+            self._note("results", ERROR, "reward", f"{error} {when}", fix)
+
     def _observation(self, obs: Any, when: str) -> None:
+        # An agent that the env did not observe has zeros, which are not the env's.
+        absent = [("agents", a) for i, a in enumerate(self._agents) if not obs["flags"][OBSERVED, i]]
         for leaf, space in self._leaves:
+            if leaf.path[:2] in absent:
+                continue
             try:
                 value = leaf.pick(obs)
                 array = value if leaf.dtype is None else leaf.conform(value)

@@ -21,9 +21,8 @@ import psutil
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 import shmvec
+from shmvec.bench.kinds import EMBODIED, GYMNASIUM, PETTINGZOO, EnvFn, class_name, embodied_actions
 from shmvec.bench.measure import Contender, Slice, repeat
-
-EnvFn = Callable[[], Any]
 
 _MOST_ACTIONS = 4096  # Sampling costs up to 100 us an action.
 
@@ -51,13 +50,20 @@ def stepping(step: Callable[[Any], object], batches: Sequence[Any], count: int, 
 
 
 class VectorContender:
-    """Steps a Gymnasium vector env."""
+    """Steps a Gymnasium vector env, or the class that shmvec has for another `kind` of env."""
 
-    def __init__(self, envs: Any) -> None:
+    def __init__(self, envs: Any, kind: str = GYMNASIUM) -> None:
         self.envs = envs
         envs.reset()
-        self._batches = action_batches(envs.single_action_space, envs.num_envs)
-        self._turn = stepping(envs.step, self._batches, envs.num_envs)
+        if kind == EMBODIED:
+            count, space, self.step = envs.length, embodied_actions(envs.act_space), partial(_drive, envs)
+        elif kind == PETTINGZOO:
+            count, self.step = envs.num_envs, envs.step
+            space = gym.spaces.Dict([(a, envs.single_action_space(a)) for a in envs.possible_agents])
+        else:
+            count, space, self.step = envs.num_envs, envs.single_action_space, envs.step
+        self.batches = action_batches(space, count)
+        self._turn = stepping(self.step, self.batches, count)
 
     def __call__(self, seconds: float) -> Slice:
         return self._turn(seconds)
@@ -82,13 +88,13 @@ class VectorContender:
         def busy() -> Any:
             return np.array([worker["busy_seconds"] for worker in self.envs.stats()["workers"]])
 
-        batches = itertools.cycle(self._batches)
-        self.envs.step(next(batches))
+        batches = itertools.cycle(self.batches)
+        self.step(next(batches))
         total = mean = slowest = 0.0
         before, end = busy(), time.perf_counter() + seconds
         while not total or time.perf_counter() < end:
             start = time.perf_counter()
-            self.envs.step(next(batches))
+            self.step(next(batches))
             elapsed = time.perf_counter() - start
             after = busy()
             spent, before = np.minimum(after - before, elapsed).tolist(), after
@@ -98,10 +104,16 @@ class VectorContender:
         return {"env": mean / total, "waiting": (slowest - mean) / total, "transport": 1 - slowest / total}
 
 
+def _drive(driver: Any, actions: Any) -> None:
+    driver(lambda carry, obs: (carry, actions, {}), steps=1)
+
+
 @contextlib.contextmanager
-def shm_vector_env(fns: Sequence[EnvFn], **options: Any) -> Iterator[VectorContender]:
-    with shmvec.ShmVectorEnv(fns, **options) as envs:
-        yield VectorContender(envs)
+def shm_vector_env(fns: Sequence[EnvFn], kind: str = GYMNASIUM, **options: Any) -> Iterator[VectorContender]:
+    """shmvec's class for stepping this kind of env in lockstep."""
+    options = {"options": options} if kind == EMBODIED else options
+    with getattr(shmvec, class_name(kind))(fns, **options) as envs:
+        yield VectorContender(envs, kind)
 
 
 @contextlib.contextmanager

@@ -38,6 +38,10 @@ _UNDISTURBED_SECONDS = 1.5  # Longer than a turn.
 class HostError(ShmvecError):
     """Something in a host raised, crashed or hung."""
 
+    def __init__(self, message: str, original: Exception | None = None) -> None:
+        super().__init__(message)
+        self.original = original  #: What was raised, with the host's traceback as its cause.
+
 
 class HostGroup(WorkerGroup):
     """Hosts that are forked from one clean interpreter, so that all but the first start in milliseconds."""
@@ -141,10 +145,8 @@ class Host(contextlib.ExitStack):
         name = supervisor.name(self._worker)
         if isinstance(error, ShmvecError):
             notes = [note for note in error.__notes__ if note != f"Raised by {name}."]
-            return HostError("\n".join([str(error).removeprefix(f"{name}: "), *notes]))
-        explained = HostError(f"{type(error).__name__}: {str(error).removeprefix(f'{name}: ')}")
-        explained.add_note(str(error.__cause__).removeprefix(f"{name}\n"))
-        return explained
+            return HostError("\n".join([str(error).removeprefix(f"{name}: "), *notes]), error)
+        return HostError(f"{type(error).__name__}: {str(error).removeprefix(f'{name}: ')}", error)
 
 
 class Guest:

@@ -17,8 +17,8 @@ import psutil
 
 from shmvec.bench import contenders
 from shmvec.bench.ceiling import ceilings
-from shmvec.bench.contenders import EnvFn
 from shmvec.bench.host import Host, HostGroup, interleave_survivors
+from shmvec.bench.kinds import EnvFn, Traits
 from shmvec.bench.measure import ROUNDS, SLICE_SECONDS, Contender, Results
 from shmvec.bench.sizing import LoadMeter
 from shmvec.ipc import linux
@@ -50,6 +50,7 @@ def run_lineup(
     fns: Sequence[EnvFn],
     names: Collection[str],
     *,
+    traits: Traits | None = None,
     num_workers: int | None = None,
     rounds: int = ROUNDS,
     seconds: float = SLICE_SECONDS,
@@ -62,6 +63,9 @@ def run_lineup(
 
     The `trace` is of a turn of its own, after the others, so that it changes no figure.
     """
+    traits = traits or Traits()
+    for_peers = traits.for_peers(fns)
+    pool = functools.partial(contenders.shm_vector_env, traits.for_shmvec(fns), traits.kind)
     with HostGroup(timeout=timeout) as group, contextlib.ExitStack() as stack:
         entries: dict[str, Contender] = {}
         if set(SB3) & set(names):  # First, since it starts slowest; and all in one host, to load torch once.
@@ -72,17 +76,16 @@ def run_lineup(
                 ("shmvec_sb3", "ShmVecEnv", num_workers),
             ):
                 if name in names:
-                    entries[name] = sb3.open(contenders.sb3_vec_env, fns, kind, workers)
-        ours = Host(group, quiet=quiet).open(contenders.shm_vector_env, fns, num_workers=num_workers)
+                    entries[name] = sb3.open(contenders.sb3_vec_env, for_peers, kind, workers)
+        ours = Host(group, quiet=quiet).open(pool, num_workers=num_workers)
         entries["shmvec"] = ours
         if "shmvec_plain" in names:
-            plain = functools.partial(contenders.shm_vector_env, accelerate=False)
-            entries["shmvec_plain"] = Host(group).open(plain, fns, num_workers=num_workers)
+            entries["shmvec_plain"] = Host(group).open(pool, num_workers=num_workers, accelerate=False)
         for name, setup in ("sync", contenders.sync_vector_env), ("async", contenders.async_vector_env):
             if name in names:
-                entries[name] = Host(group).open(setup, fns)
+                entries[name] = Host(group).open(setup, for_peers)
         if "lockstep_ceiling" in names or "free_ceiling" in names:
-            entries |= stack.enter_context(ceilings(fns, timeout=timeout))
+            entries |= stack.enter_context(ceilings(traits.for_loops(fns), timeout=timeout))
 
         chosen = {name: entries[name] for name in LABELS if name == "shmvec" or name in names}
         with (meter := LoadMeter()).running():

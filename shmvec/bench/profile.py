@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from time import monotonic, perf_counter_ns
 from typing import Any, NamedTuple
 
-from shmvec.bench.contenders import EnvFn, sample_actions
+from shmvec.bench.contenders import sample_actions
 from shmvec.bench.host import Host
+from shmvec.bench.kinds import LAYERS, EnvFn
 from shmvec.bench.sizing import queue_clock
 from shmvec.envs.accelerate import accelerate
 from shmvec.envs.access import layers
@@ -79,12 +80,17 @@ def _profile(fn: EnvFn, seconds: float) -> Profile:
 
 
 def _next(costs: Sequence[LayerCost], resets: float) -> int | str | None:
-    parts: dict[int | str, float] = {i: cost.seconds for i, cost in enumerate(costs) if not cost.accelerated}
+    parts: dict[int | str, float] = {i: cost.seconds for i, cost in enumerate(costs) if _is_users(cost)}
     parts["resets"] = resets
     costliest = max(parts, key=parts.__getitem__)
     return (
         costliest if parts[costliest] >= _LEAST_SHARE * sum([resets, *(c.seconds for c in costs)]) else None
     )
+
+
+def _is_users(cost: LayerCost) -> bool:
+    """Whether it is the user's to improve."""
+    return not cost.accelerated and cost.name not in LAYERS
 
 
 class _Overhead(NamedTuple):

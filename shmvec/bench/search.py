@@ -27,22 +27,33 @@ _MOVES = (0, 1, 0), (0, 0, 1), (0, -1, 0), (0, 0, -1), (1, 0, 0), (-1, 0, 0), (0
 class Setting(NamedTuple):
     num_envs: int
     num_workers: int
-    batch_size: int
+    batch_size: int  #: How many envs the policy acts for at once.
+    #: These two are for collectors. With several groups, a batch is one of them and not the first ready.
+    groups: int = 1
+    in_workers: bool = False
 
     @property
     def lockstep(self) -> bool:
-        return self.batch_size == self.num_envs
+        return self.batch_size == self.num_envs and not self.in_workers
 
     @property
     def complexity(self) -> tuple[int, ...]:
-        return not self.lockstep, self.num_workers, self.num_envs, -self.batch_size
+        schedule = not self.lockstep, self.in_workers, self.groups == 1  # Groups keep runs reproducible.
+        return *schedule, self.num_workers, self.num_envs, -self.batch_size
 
 
 class Grid:
     """The settings worth trying. Each axis doubles from one value to the next."""
 
-    def __init__(self, env_counts: Sequence[int], cores: int, first_ready: bool = True) -> None:
-        self._cores = cores
+    def __init__(
+        self,
+        env_counts: Sequence[int],
+        cores: int,
+        first_ready: bool = True,
+        groups: bool = False,
+        in_workers: bool = False,
+    ) -> None:
+        self._cores, self._groups, self._in_workers = cores, groups, in_workers
         self._places: dict[tuple[int, int, int], Setting] = {}
         workers = [0, *halvings(cores << max(env_counts).bit_length())]
         for e, count in enumerate(sorted(env_counts)):
@@ -50,15 +61,25 @@ class Grid:
                 # In the caller's process nothing overlaps, so smaller batches gain nothing.
                 for s, split in enumerate(_SPLITS if first_ready and wanted else _SPLITS[:1]):
                     self._places[e, w, s] = Setting(count, min(wanted, count), -(-count // split))
-        self.settings = list(dict.fromkeys(self._places.values()))
+        self.settings = [
+            each for plain in dict.fromkeys(self._places.values()) for each in self._variants(plain)
+        ]
 
     def neighbours(self, setting: Setting) -> list[Setting]:
-        e, w, s = next(place for place, there in self._places.items() if there == setting)
+        plain = setting._replace(groups=1, in_workers=False)
+        e, w, s = next(place for place, there in self._places.items() if there == plain)
         places = [(e + de, w + dw, s + ds) for de, dw, ds in _MOVES]
         # One worker is often slower than both none and several, so the climb must be able to leap over it.
         if setting.num_workers <= self._cores:
             places.insert(0, (e, 0, 0))
-        return [self._places[place] for place in places if place in self._places]
+        near = [plain, *(self._places[place] for place in places if place in self._places)]
+        return [each for there in near for each in self._variants(there) if each != setting]
+
+    def _variants(self, plain: Setting) -> list[Setting]:
+        """The ways to act on batches of that size."""
+        if plain.lockstep:
+            return [plain, *[plain._replace(in_workers=True)] * (self._in_workers and plain.num_workers > 0)]
+        return [*[plain._replace(groups=-(-plain.num_envs // plain.batch_size))] * self._groups, plain]
 
 
 def halvings(most: int, least: int = 1) -> list[int]:

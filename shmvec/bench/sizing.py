@@ -7,14 +7,15 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
+import numpy as np
 import psutil
 
-from shmvec.bench.contenders import EnvFn
 from shmvec.bench.host import Host, HostError
+from shmvec.bench.kinds import EnvFn, Traits, Trial
 from shmvec.envs.accelerate import accelerate
+from shmvec.envs.batched.factory import BatchedFactory
 from shmvec.envs.block import BlockFactory
 from shmvec.ipc import linux
 
@@ -32,6 +33,8 @@ class EnvCost:
     import_seconds: float = 0.0  #: What the first env of a process takes beyond the others.
     import_bytes: int = 0  #: The same for memory.
     accelerated: bool = False  #: Whether a pool accelerates any of its layers.
+    obs_bytes: int = 0
+    traits: Traits = field(default_factory=Traits)
 
     def memory(self, envs: int, processes: int = 1, forks: int = 0) -> int:
         """About the bytes that `envs` envs need, in so many fresh and so many forked processes."""
@@ -121,21 +124,21 @@ def _probe(fn: EnvFn) -> EnvCost:
             """It stands still while other programs have the core, or the env would seem to wait."""
             return time.perf_counter() - queued_ns() / 1e9
 
-        def start() -> Any:
-            env = stack.enter_context(contextlib.closing(fn()))
-            env.reset()
-            return env
+        def start() -> Trial:
+            trial = Trial(fn)
+            stack.enter_context(contextlib.closing(trial.env)).reset()
+            return trial
 
         bare_bytes, began = memory().rss, clock()
         start()  # The first one pays for the imports.
         first_seconds = clock() - began
         process_bytes, began = memory().rss, clock()
-        env = start()
+        env = (trial := start()).env
         start_seconds = clock() - began
         steps, stepping, cpu_began, loop_began = 0, 0.0, time.process_time(), clock()
         while not steps or clock() < loop_began + 0.1:
             action, began = env.action_space.sample(), clock()
-            observation, _, terminated, truncated, _ = env.step(action)
+            observation, reward, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
             steps, stepping = steps + 1, stepping + clock() - began
@@ -144,6 +147,8 @@ def _probe(fn: EnvFn) -> EnvCost:
         helpers = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
         env_bytes = max(memory().rss - process_bytes, 0) + helpers // 2 + 8 * _size_of(observation)
         accelerated = not isinstance(fn, BlockFactory) and any(accelerate([env]))
+        is_compiled = isinstance(fn, BlockFactory) and not isinstance(fn, BatchedFactory)  # So not wrapped.
+        traits = Traits(trial.kind, trial.has_mask and not is_compiled, np.size(reward) > 1)
     return EnvCost(
         process_bytes,
         env_bytes,
@@ -153,6 +158,8 @@ def _probe(fn: EnvFn) -> EnvCost:
         import_seconds=max(first_seconds - start_seconds, 0.0),
         import_bytes=max(process_bytes - bare_bytes - env_bytes, 0),
         accelerated=accelerated,
+        obs_bytes=_size_of(observation),
+        traits=traits,
     )
 
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shmvec.bench.contenders import EnvFn
+from shmvec.bench.kinds import EMBODIED, PETTINGZOO, EnvFn
 from shmvec.bench.search import MOST_IN_A_RACE, Grid, Setting, Verdict, halvings, search
-from shmvec.bench.sizing import EnvCost, other_load, probe
+from shmvec.bench.sizing import EnvCost, other_load
 from shmvec.bench.trials import Trials
 from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 
 _SLICES = 300  # How many would fill the budget.
 _STARTS = 25  # The budget must cover starting the largest pool this often.
+_LEAST_HORIZON = 32  # From here on, what a rollout costs beyond its steps hardly shows.
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,12 @@ class Tuned:
     failures: dict[Setting, str]
     load_before: float  #: The cores that other programs kept busy.
     load_during: float
+    horizon: int | None  #: Of the rollouts that were timed.
 
 
 def tune(
-    fn: EnvFn,
+    fns: Sequence[EnvFn],
+    cost: EnvCost,
     *,
     seconds: float,
     deadline: float,
@@ -35,26 +38,39 @@ def tune(
     num_envs: int | None,
     max_envs: int | None,
     first_ready: bool,
+    horizon: int | None,
+    in_workers: bool,
     on_slice: Callable[[], object],
 ) -> Tuned:
-    """`seconds` is the whole budget, which ends at `deadline` by `time.monotonic`."""
+    """`seconds` is the whole budget, which ends at `deadline` by `time.monotonic`. With a `horizon` it
+    tunes a collector, and with `in_workers` it also tries the policy there."""
+    kind, slice_seconds = cost.traits.kind, min(seconds / _SLICES, 1.0)
+    if horizon and kind == EMBODIED:
+        raise ShmvecError("a RolloutCollector takes no embodied envs; leave --horizon out to tune a Driver")
+    if not horizon and kind in (PETTINGZOO, EMBODIED):
+        first_ready = False  # Their classes step only in lockstep.
     cores, memory = linux.usable_cores(), linux.available_memory() // 2
-    cost, load = probe(fn), other_load()
+    load = other_load()
     with Trials(
-        fn,
+        fns,
         cost,
         cores=cores,
         memory=memory,
         deadline=deadline,
-        slice_seconds=min(seconds / _SLICES, 1.0),
+        slice_seconds=slice_seconds,
         policy_seconds=policy_seconds,
         on_slice=on_slice,
     ) as trials:
         most = num_envs or max_envs or _most_envs(cost, cores, trials, seconds)
         _require_memory(cost.pool_memory(most, min(most, cores)), memory, most)
-        grid = Grid([most] if num_envs else halvings(most, cores), cores, first_ready)
-        verdict = search(grid, _guess(grid, cost, cores, trials, seconds), trials)
-    return Tuned(verdict, most, trials.failures, load, trials.meter.load())
+        counts = [most] if num_envs else halvings(most, cores)
+        grid = Grid(counts, cores, first_ready, groups=bool(horizon), in_workers=in_workers)
+        guess = _guess(grid, cost, cores, trials, seconds)
+        if horizon:  # A rollout that takes many turns' time would leave room for only a few settings.
+            fitting = int(slice_seconds / trials.pass_seconds(guess))
+            trials.horizon = min(horizon, max(fitting, _LEAST_HORIZON))
+        verdict = search(grid, guess, trials)
+    return Tuned(verdict, most, trials.failures, load, trials.meter.load(), trials.horizon)
 
 
 def _most_envs(cost: EnvCost, cores: int, trials: Trials, seconds: float) -> int:

@@ -7,13 +7,14 @@ import importlib.util
 from dataclasses import asdict
 from pathlib import Path
 
+from shmvec.bench.kinds import EMBODIED, PETTINGZOO, first
 from shmvec.bench.lineup import LABELS, SB3, describe_machine, installed_versions, run_lineup, summary
 from shmvec.bench.plan import make_plan
 from shmvec.bench.profile import profile
 from shmvec.bench.sizing import is_busy, other_load, probe
 from shmvec.cli import bench_view
 from shmvec.cli.arguments import BadUsage, duration, output_file, whole_number
-from shmvec.cli.loading import ENV_HELP, load_gymnasium_factory
+from shmvec.cli.loading import NamedEnvs, add_env_arguments, env_keys, run_on_envs
 from shmvec.cli.report import Report, progress
 from shmvec.envs.block import BlockFactory
 from shmvec.errors import ShmvecError
@@ -23,8 +24,8 @@ FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_env_arguments(parser)
     add = parser.add_argument
-    add("env", metavar="ENV", help=ENV_HELP)
     add("--num-envs", type=whole_number(1), metavar="N", help="default: 64, or fewer if they are costly")
     add("--workers", type=whole_number(0), metavar="N", help="shmvec's workers (default: one per core)")
     add("--seconds", type=duration, default=14.0, metavar="S", help="time to measure for (default: 14)")
@@ -35,18 +36,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    if args.num_envs and (args.workers or 0) > args.num_envs:
-        raise BadUsage(f"--workers {args.workers} is more than the {args.num_envs} envs; each needs an env")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise ShmvecError("--plot needs matplotlib, which is the `plot` extra: pip install matplotlib")
-    fn = load_gymnasium_factory(args.env)
-    with_sb3 = not args.no_sb3 and importlib.util.find_spec("stable_baselines3") is not None
+    return run_on_envs(args, _bench)
+
+
+def _bench(args: argparse.Namespace, envs: NamedEnvs) -> Report:
+    fn, num_envs = envs.factories[0], envs.count(args.num_envs)
+    if num_envs and (args.workers or 0) > num_envs:
+        raise BadUsage(f"--workers {args.workers} is more than the {num_envs} envs; each needs an env")
     cost = probe(fn)
+    traits = cost.traits
+    with_sb3 = not (args.no_sb3 or traits.kind in (PETTINGZOO, EMBODIED))
+    with_sb3 = with_sb3 and importlib.util.find_spec("stable_baselines3") is not None
     left_out = [*(() if with_sb3 else SB3), *(() if cost.accelerated else ["shmvec_plain"])]
     plan = make_plan(
         cost,
         [name for name in LABELS if name not in left_out],
-        num_envs=args.num_envs,
+        num_envs=num_envs,
         workers=args.workers,
         seconds=args.seconds,
         cores=linux.usable_cores(),
@@ -55,11 +62,12 @@ def run(args: argparse.Namespace) -> Report:
     load, timeout = other_load(), 120 + 20 * plan.num_envs * (cost.start_seconds + cost.step_seconds)
     # A pool steps compiled and batched envs together, and so not by their layers.
     layered = args.profile and not isinstance(fn, BlockFactory)
-    layers = asdict(profile(fn, args.seconds / 4, timeout)) if layered else None
+    layers = asdict(profile(traits.for_loops([fn])[0], args.seconds / 4, timeout)) if layered else None
     with progress(f"Measuring {plan.num_envs} x {args.env}", plan.rounds * len(plan.names)) as advance:
         outcome = run_lineup(
-            [fn] * plan.num_envs,
+            first(envs.factories, plan.num_envs),
             plan.names,
+            traits=traits,
             num_workers=plan.workers,
             rounds=plan.rounds,
             seconds=plan.slice_seconds,
@@ -72,7 +80,8 @@ def run(args: argparse.Namespace) -> Report:
     data = {
         "format": "shmvec-bench",
         "version": FORMAT_VERSION,
-        "env": args.env,
+        **env_keys(args),
+        **asdict(traits),
         "num_envs": plan.num_envs,
         "workers": plan.workers,
         "rounds": plan.rounds,

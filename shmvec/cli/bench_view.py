@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from shmvec.bench.kinds import EMBODIED, PETTINGZOO, class_name
 from shmvec.bench.lineup import LABELS
 from shmvec.bench.measure import figure
 from shmvec.bench.sizing import load_warnings
@@ -18,14 +19,14 @@ OURS, THEIRS, CEILING = "#d1495b", "#4a7c9b", "#c4c4c4"
 
 
 def describe(data: dict[str, Any]) -> RenderableType:
-    measured = data["contenders"]
+    measured, labels = data["contenders"], _labels(data)
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in "steps/s", "ratio", "quartiles", "p50", "p99", "cores":
         table.add_column(heading, justify="right", no_wrap=True)
     for name, row in measured.items():
         ratio = {key: figure(value) for key, value in row["shmvec_ratio"].items()}
         table.add_row(
-            LABELS[name],
+            labels[name],
             figure(row["steps_per_second"]["median"]),
             *(("", "") if name == "shmvec" else (ratio["median"], f"{ratio['low']}-{ratio['high']}")),
             latency(row["p50_seconds"]),
@@ -34,14 +35,22 @@ def describe(data: dict[str, Any]) -> RenderableType:
             style="bold" if name.startswith("shmvec") else None,
         )
     notes = [
-        "ratio: ShmVectorEnv's speed over that row's. p50, p99: one step of all envs.",
-        *(f"{LABELS[name]} {why}" for name, why in data["absent"].items()),
+        f"ratio: {class_name(data['kind'])}'s speed over that row's. p50, p99: one step of all envs.",
+        *(f"{labels[name]} {why}" for name, why in data["absent"].items()),
     ]
+    if data["kind"] in (PETTINGZOO, EMBODIED):
+        notes.append("The other rows step each env through the adapter that shmvec's workers use.")
+    if data["action_mask"]:
+        notes.append("Actions follow the env's mask, by the same small wrapper in every row.")
     if data["accelerated"]:
         notes.append(f"Accelerated: {', '.join(data['accelerated'])}. Other libraries run the env as it is.")
     # On a busy machine, the time that other programs take would be put down to the transport or the envs.
     notes += load_warnings(data["other_load_during"]) if data["machine_is_busy"] else _verdicts(data)
     return Group(_title(data), table, *notes, *(_profile(data["profile"]) if "profile" in data else ()))
+
+
+def _labels(data: dict[str, Any]) -> dict[str, str]:
+    return LABELS | {"shmvec": f"shmvec {class_name(data['kind'])}"}
 
 
 def _verdicts(data: dict[str, Any]) -> Iterator[str]:
@@ -121,7 +130,7 @@ def latency(seconds: float | None) -> str:
 def plot(data: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rates = {LABELS[name]: row["steps_per_second"] for name, row in data["contenders"].items()}
+    rates = {_labels(data)[name]: row["steps_per_second"] for name, row in data["contenders"].items()}
     canvas = Figure(figsize=(8, 1.3 + 0.35 * len(rates)), layout="constrained")
     axes = canvas.subplots()
     draw_bars(axes, rates)

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import sys
 from dataclasses import asdict
 from typing import Any
 
-import gymnasium as gym
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shmvec.bench.check import CHECKS, OK, SKIPPED, Examination
+from shmvec.bench.check import CHECKS, DIFFERS, EXACT, OK, SKIPPED, UNSAVED, Examination
 from shmvec.bench.check_values import ERROR, WARNING
+from shmvec.bench.tracebacks import trace_of
 from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.loading import ENV_HELP, load_factory, resolve
+from shmvec.cli.loading import NamedEnvs, add_env_arguments, env_keys, returned_list, run_on_envs
 from shmvec.cli.report import Report, progress
 
-_STYLES = {OK: "green", SKIPPED: "dim", WARNING: "yellow", ERROR: "bold red"}
+_STYLES = {OK: "green", SKIPPED: "dim", "note": "cyan", WARNING: "yellow", ERROR: "bold red"}
+_RESTORE_STATUS = {EXACT: OK, SKIPPED: SKIPPED, UNSAVED: "note", DIFFERS: "note"}
+_RESTORE_FIX = "Keep all state in attributes, or give the env its own state_dict and load_state_dict."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_env_arguments(parser)
     add = parser.add_argument
-    add("env", metavar="ENV", help=ENV_HELP)
     add("--steps", type=whole_number(1), default=1000, metavar="N", help="to play (default: %(default)s)")
     add("--seconds", type=duration, default=5.0, metavar="S", help="stop playing after this (default: 5)")
     add("--seed", type=whole_number(0), default=0, help="of the env and its actions (default: 0)")
@@ -31,24 +35,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    factory = load_factory(args.env)
+    return run_on_envs(args, _check)
+
+
+def _check(args: argparse.Namespace, envs: NamedEnvs) -> Report:
     # A pool sends its workers the factory itself, and the registration of any id that it names.
-    sent = resolve(args.env), gym.registry.get(args.env.rpartition(":")[2])
+    sent = envs.call.found.value, envs.call.found.spec
     examination = Examination(
-        factory, sent, seed=args.seed, steps=args.steps, seconds=args.seconds, timeout=args.timeout
+        envs.factories, sent, seed=args.seed, steps=args.steps, seconds=args.seconds, timeout=args.timeout
     )
-    with progress(f"Checking {args.env}", None):
-        examination.run()
+    with contextlib.ExitStack() as stack:
+        examination.run(lambda: stack.enter_context(progress(f"Checking {args.env}", None)))
+    if examination.kind is None:
+        error = examination.errors[0]
+        # With keywords or wrappers, it is more likely the command line that is wrong than the env.
+        if returned_list(error) or args.env_kwargs or args.env_wrapper:
+            raise error
+    for error in examination.errors if args.traceback else ():
+        print(trace_of(error), file=sys.stderr)
     findings = sorted(examination.findings, key=lambda f: (f.severity != ERROR, CHECKS.index(f.check)))
     data = {
         "format": "shmvec-check",
         "version": 1,
-        "env": args.env,
+        **env_keys(args),
+        "kind": examination.kind,
+        "action_mask": examination.action_mask,
         "steps": examination.steps,
         "checks": {check: examination.status(check) for check in CHECKS},
         "findings": [asdict(finding) for finding in findings],
         "errors": (errors := sum(finding.severity == ERROR for finding in findings)),
         "warnings": len(findings) - errors,
+        "restore": examination.restore._asdict(),
     }
     return Report(data, describe(data), status=int(bool(findings if args.strict else errors)))
 
@@ -61,5 +78,11 @@ def describe(data: dict[str, Any]) -> RenderableType:
             if finding["check"] == check:
                 lines += [Text(finding["problem"]), Text.assemble(("Fix: ", "bold"), finding["fix"])]
         table.add_row(Text(status, _STYLES[status]), Text(check), Group(*lines))
+    result, problem = data["restore"].values()
+    lines = [Text(f"{problem}. Stepping is not affected.")] if problem else []
+    if result == DIFFERS:
+        lines.append(Text.assemble(("Fix: ", "bold"), _RESTORE_FIX))
+    table.add_row(Text(status := _RESTORE_STATUS[result], _STYLES[status]), Text("restore"), Group(*lines))
     counts = (f"{data[f'{kind}s']} {kind}{'s' * (data[f'{kind}s'] != 1)}" for kind in (ERROR, WARNING))
-    return Group(table, "", f"{data['env']}: {' and '.join(counts)} in {data['steps']:,} steps")
+    steps = f"{data['steps']:,} steps{' of legal actions' * data['action_mask']}"
+    return Group(table, "", f"{data['env']}: {' and '.join(counts)} in {steps}")

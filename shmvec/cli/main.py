@@ -5,8 +5,9 @@ A subcommand is one line in `COMMANDS` and the module of that name in this folde
     def add_arguments(parser: argparse.ArgumentParser) -> None
     def run(args: argparse.Namespace) -> Report
 
-It gets `--json` unless it sets `JSON = False`, and then `run` may return None. It reports a problem by
-raising `ShmvecError`, or `BadUsage` if the command line is at fault. Only the chosen module is imported.
+It gets `--traceback`, and `--json` unless it sets `JSON = False`; then `run` may return None. It reports a
+problem by raising `ShmvecError`, or `BadUsage` if the command line is at fault. Only the chosen module is
+imported.
 """
 
 from __future__ import annotations
@@ -18,13 +19,13 @@ import importlib
 import json
 import os
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from rich.console import Console
 
 from shmvec import __version__
+from shmvec.bench.tracebacks import place_of, trace_of
 from shmvec.cli.arguments import BadUsage
 from shmvec.cli.report import Report
 from shmvec.errors import ShmvecError, require_linux
@@ -36,6 +37,8 @@ COMMANDS = {
     "serve": "keep envs loaded, for trainers to attach to with shmvec.connect",
     "status": "show the running servers, their speed and their trainers",
 }
+
+_MOST_CHARACTERS = 400  # Of an env's own message.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,11 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("interrupted", 130, words)
     except BadUsage as error:
         return _fail(str(error), 2, words)
-    except ShmvecError as error:
-        return _fail("\n".join([str(error), *getattr(error, "__notes__", ())]), 1, words)
-    except Exception as error:  # Most likely from the user's env, whose author needs the traceback.
-        traceback.print_exc()
-        return _fail(f"{type(error).__name__}: {error}", 1, words)
+    except Exception as error:
+        if "--traceback" in words:
+            print(trace_of(error), end="", file=sys.stderr)
+        return _fail(_message(error, "--traceback" in words), 1, words)
     if report is None:
         return 0
     if args.json:
@@ -79,11 +81,26 @@ def _parse(words: list[str]) -> argparse.Namespace:
             module = importlib.import_module(f"shmvec.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run, json=False)
+            command.add_argument("--traceback", action="store_true", help="show the traceback of an error")
             if getattr(module, "JSON", True):
                 command.add_argument(
                     "--json", action="store_true", help="print one JSON object, and all else on stderr"
                 )
     return parser.parse_args(words or ["--help"])
+
+
+def _message(error: Exception, has_traceback: bool) -> str:
+    """shmvec's own errors say what to do. Any other is most likely the env's, so it says where that is."""
+    original = getattr(error, "original", None) or error
+    if isinstance(original, ShmvecError):
+        return "\n".join([str(error), *getattr(error, "__notes__", ())])
+    text = str(error) if isinstance(error, ShmvecError) else f"{type(error).__name__}: {error}"
+    text = " ".join([*text.split(), *getattr(error, "__notes__", ())])
+    if has_traceback:
+        return text
+    text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+    place = place_of(error)
+    return f"{text} ({f'{place}; ' if place else ''}--traceback shows more)"
 
 
 def _fail(message: str, status: int, words: list[str]) -> int:

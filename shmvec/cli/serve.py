@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import logging
 
-from shmvec.cli.arguments import duration, whole_number
-from shmvec.cli.loading import ENV_HELP, load_factory
+from shmvec.bench.kinds import first, playable
+from shmvec.cli.arguments import BadUsage, duration, whole_number
+from shmvec.cli.loading import ReturnedList, add_env_arguments, load
 from shmvec.envs.batched.factory import BatchedFactory
+from shmvec.envs.block import BlockFactory
 from shmvec.errors import UsageError
 from shmvec.ipc import linux
 from shmvec.server.folder import check_name
@@ -25,9 +28,9 @@ def server_name(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_env_arguments(parser)
     add = parser.add_argument
-    add("env", metavar="ENV", help=ENV_HELP)
-    add("--num-envs", type=whole_number(1), metavar="N", required=True)
+    add("--num-envs", type=whole_number(1), metavar="N", help="leave it out if ENV returns a list")
     add("--name", type=server_name, required=True, help="what trainers pass to shmvec.connect")
     add("--workers", type=whole_number(1), metavar="N", help="default: one per core; 1 for batched envs")
     add("--worker-threads", type=whole_number(1), default=1, metavar="N", help="for BLAS, torch and the like")
@@ -52,9 +55,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    factory = load_factory(args.env)
+    envs = load(args.env, args.env_kwargs, args.env_wrapper)
+    if not (args.num_envs or envs.listed):
+        value, _, _, spec = envs.call.found
+        if spec or isinstance(value, type | BlockFactory):
+            raise BadUsage("--num-envs is required, unless ENV gives a list of factories")
+        envs = envs.as_list()
+    factories = [
+        fn if isinstance(fn, BlockFactory) else functools.partial(playable, fn) for fn in envs.factories
+    ]
+    env_fns = first(factories, envs.count(args.num_envs) or envs.listed or 0)
     # Splitting a batched env can change its results, so it stays whole, as in any pool.
-    default_workers = 1 if isinstance(factory, BatchedFactory) else linux.usable_cores()
+    default_workers = 1 if isinstance(env_fns[0], BatchedFactory) else linux.usable_cores()
     options = Options(
         num_workers=args.workers or default_workers,
         worker_threads=args.worker_threads,
@@ -69,4 +81,9 @@ def run(args: argparse.Namespace) -> None:
     log = logging.getLogger("shmvec")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-    Server(args.name, args.env, [factory] * args.num_envs, options, args.drain_timeout).run()
+    try:
+        Server(args.name, args.env, env_fns, options, args.drain_timeout).run()
+    except ReturnedList:  # Starting over, as the other commands do, would drop trainers that are waiting.
+        if envs.listed:
+            raise
+        raise BadUsage(f"{args.env} returns a list of factories; leave --num-envs out to serve it") from None

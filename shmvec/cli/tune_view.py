@@ -12,20 +12,8 @@ from rich.text import Text
 from shmvec.bench.measure import figure
 from shmvec.bench.search import CLOSE, Setting
 from shmvec.bench.sizing import load_warnings
-from shmvec.cli.loading import factory_source
 
 _ROWS = 10
-
-
-def code(env: str, setting: Setting) -> str:
-    """The imports, and on the last line the statement that makes the pool."""
-    imports, factory = factory_source(env)
-    arguments = f"[{factory}] * {setting.num_envs}, num_workers={setting.num_workers}"
-    if setting.lockstep:
-        line = f"envs = shmvec.ShmVectorEnv({arguments})"
-    else:
-        line = f"pool = shmvec.Pool({arguments}, batch_size={setting.batch_size})"
-    return "\n".join([*(f"import {module}" for module in dict.fromkeys([*imports, "shmvec"])), line])
 
 
 def describe(data: dict[str, Any]) -> RenderableType:
@@ -38,11 +26,14 @@ def describe(data: dict[str, Any]) -> RenderableType:
         setting = _setting(row)
         if place < _ROWS or setting in marks or not setting.num_workers:
             mark = marks.get(setting, "" if setting.num_workers else "in-process")
-            cells = *map(str, setting), figure(row["steps_per_second"]), mark
+            cells = *_cells(setting), figure(row["steps_per_second"]), mark
             table.add_row(*cells, style="bold" if setting in marks else None)
 
     notes = [f"Of settings within {1 - CLOSE:.0%} of the fastest, the simplest is chosen."]
-    notes += [f"{_setting(row)} failed: {row['error']}" for row in data["failed"]]
+    for row in data["failed"]:
+        notes.append("{} envs, {} workers, batch {} failed: {}".format(*_cells(_setting(row)), row["error"]))
+    if data["timed_horizon"] != data["horizon"]:
+        notes.append(f"To fit the time, the rollouts had {data['timed_horizon']} steps.")
     if len(data["tried"]) == 1:
         notes.append("There was time for only one setting; raise --seconds to compare it with others.")
     if data["machine_is_busy"]:  # The best setting is then the one that competes best with those programs.
@@ -55,14 +46,18 @@ def describe(data: dict[str, Any]) -> RenderableType:
     parts: list[RenderableType] = [*notes, "", Text(best["code"], no_wrap=True, overflow="ignore")]
     if lockstep != best:
         share = lockstep["steps_per_second"] / best["steps_per_second"]
-        parts += [
-            "",
-            f"That is for `send` and `recv`. As a Gymnasium vector env, at {share:.0%} of the speed:",
-            "",
-        ]
+        other = "That is for `send` and `recv`. As a Gymnasium vector env"
+        if data["horizon"]:
+            other = "With one call of the policy for all envs"
+        parts += ["", f"{other}, at {share:.0%} of the speed:", ""]
         parts.append(Text(lockstep["code"].rpartition("\n")[2], no_wrap=True, overflow="ignore"))
     title = f"{data['env']}: {len(data['tried'])} settings in {data['seconds']:.0f} s, {cores} cores"
     return Group(title, table, *parts)
+
+
+def _cells(setting: Setting) -> tuple[str, str, str]:
+    batch = f"{setting.groups} groups" if setting.groups > 1 else str(setting.batch_size)
+    return str(setting.num_envs), str(setting.num_workers), "in workers" if setting.in_workers else batch
 
 
 def _setting(row: dict[str, Any]) -> Setting:

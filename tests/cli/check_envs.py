@@ -1,6 +1,7 @@
 """Envs with one planted defect each."""
 
 import functools
+import itertools
 import os
 import threading
 import time
@@ -8,6 +9,8 @@ import time
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+
+import shmvec
 
 
 class Sound(gym.Env):
@@ -120,6 +123,40 @@ class Plodding(Sound):
     def reward(self):
         time.sleep(0.002)
         return super().reward()
+
+
+class Unsaved(Sound):
+    def __init__(self):
+        self.rewards = (float(count % 20) for count in itertools.count())
+
+
+class Forgetful(Sound):
+    """Its own state leaves out the generator."""
+
+    def state_dict(self):
+        return {"t": self.t}
+
+    def load_state_dict(self, state):
+        self.t = state["t"]
+
+
+class ByIndex(Sound):
+    def __init__(self):
+        self.index = shmvec.env_index()
+
+    def reward(self):
+        return float(self.index)
+
+
+class VectorReward(Sound):
+    reward_space = spaces.Box(-1, 1, (2,))
+
+    def reward(self):
+        return np.array([1.0, -1.0])
+
+
+def unequal():
+    return [Sound, Sound, functools.partial(gym.make, "CartPole-v1")]
 
 
 class OldGym:

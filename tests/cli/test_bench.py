@@ -10,7 +10,7 @@ from shmvec.bench.measure import PAUSE_SECONDS
 from shmvec.bench.plan import make_plan
 from shmvec.bench.sizing import EnvCost
 from shmvec.cli import bench, bench_view
-from shmvec.cli.loading import load_factory
+from shmvec.cli.loading import load
 from shmvec.cli.main import main
 from shmvec.cli.report import Report
 from shmvec.errors import ShmvecError
@@ -111,7 +111,7 @@ def test_the_profile_ends_with_what_to_work_on(finished, shown, changes, expecte
     [
         (["Cartpole-v1"], 1, "Did you mean: `CartPole`"),
         (["no_such_module:make"], 1, "cannot import no_such_module"),
-        (["envs/mine.py:make"], 1, "not a path"),
+        (["envs/mine.py:make"], 1, "there is no file"),
         ([f"{ENVS}:absent"], 1, "has no 'absent'"),
         (["os:sep"], 1, "name a function"),
         (["builtins:object"], 1, "object"),
@@ -135,10 +135,12 @@ def test_bad_input_gives_one_line_and_one_object(capfd, words, status, expected)
 
 
 @pytest.mark.usefixtures("forked_hosts")
-def test_an_env_that_raises_shows_its_traceback(capfd):
+def test_an_env_that_raises_gives_one_line_and_its_traceback_on_request(capfd):
     assert main(["bench", f"{ENVS}:raises"]) == 1
-    err = capfd.readouterr().err
-    assert err.startswith("shmvec: KeyError: 'no such level'") and "in raises" in err
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("shmvec: KeyError: 'no such level'") and "in raises; --traceback" in line
+    assert main(["bench", f"{ENVS}:raises", "--traceback"]) == 1
+    assert 'raise KeyError("no such level")' in capfd.readouterr().err
 
 
 def test_plot_without_matplotlib_is_refused_before_measuring(capfd, monkeypatch, tmp_path):
@@ -149,14 +151,14 @@ def test_plot_without_matplotlib_is_refused_before_measuring(capfd, monkeypatch,
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "CartPole", "gymnasium.envs:CartPole-v1"])
 def test_ids_load(name):
-    assert load_factory(name)().spec.id == "CartPole-v1"
+    assert load(name).factories[0]().spec.id == "CartPole-v1"
 
 
 def test_a_factory_loads_from_the_working_directory(tmp_path, monkeypatch):
     (tmp_path / "bench_local.py").write_text("class Maker:\n    make = staticmethod(lambda: 'made')\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    assert load_factory("bench_local:Maker.make")() == "made"
+    assert load("bench_local:Maker.make").factories[0]() == "made"
 
 
 def plan(cost=CHEAP, **changes):

@@ -94,6 +94,50 @@ def test_warnings_are_printed_with_their_fixes_and_fail_only_a_strict_run(check,
     assert check(f"{ENVS}:unpicklable", "--steps", "1", "--strict")[0] == 1
 
 
+@pytest.mark.usefixtures("forked_hosts")
+@pytest.mark.parametrize(
+    ("env", "result", "problem"),
+    [
+        ("Sound", "exact", None),
+        ("ByIndex", "exact", None),
+        ("VectorReward", "exact", None),
+        ("Unsaved", "cannot be saved", "Unsaved.rewards"),
+        ("Forgetful", "differs", "other results, first in call 1"),
+    ],
+)
+def test_a_restore_is_reported_and_never_changes_the_exit_status(check, env, result, problem):
+    status, data = check(f"{ENVS}:{env}", "--strict")
+    assert (status, data["findings"], data["restore"]["result"]) == (0, [], result)
+    assert problem in data["restore"]["problem"] if problem else data["restore"]["problem"] is None
+
+
+@pytest.mark.usefixtures("forked_hosts")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "benchmarks/workloads.py:make_control_stack --env-kwargs env_id:Pendulum-v1",
+        "PongNoFrameskip-v4 --env-wrapper gymnasium.wrappers.AtariPreprocessing "
+        "--env-wrapper gymnasium.wrappers.FrameStackObservation stack_size:4",
+    ],
+)
+def test_stacks_that_people_train_on_pass(check, words):
+    status, data = check(*words.split())
+    assert (status, data["checks"]["gymnasium"], data["checks"]["shared state"]) == (0, "ok", "ok")
+
+
+@pytest.mark.usefixtures("forked_hosts")
+def test_a_defect_beneath_a_wrapper_still_fails_gymnasiums_checker(check):
+    status, data = check(f"{ENVS}:NoSuperReset", "--env-wrapper", "gymnasium.wrappers.NormalizeObservation")
+    assert (status, data["checks"]["gymnasium"]) == (1, "error")
+
+
+@pytest.mark.usefixtures("forked_hosts")
+def test_every_env_of_a_list_is_tried(check):
+    status, data = check(f"{ENVS}:unequal")
+    (finding,) = data["findings"]
+    assert status == 1 and finding["problem"].startswith("trying env 2 of the list failed: its spaces are")
+
+
 def test_an_unknown_env_is_one_line(check):
     assert "unknown env id" in check("Nowhere-v0")[1]["error"]
 
