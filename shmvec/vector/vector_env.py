@@ -384,7 +384,9 @@ class ShmVectorEnv(StateOwner, VectorEnv):
             raise TypeError(f"seed must be a Python int, or a list of them; pass int({seed!r})")
         stepper, mask = self._stepper, None
         if isinstance(options, list | tuple):
-            if any(isinstance(each, Mapping) and "reset_mask" in each for each in options):
+            if not (options and all(isinstance(each, Mapping | None) for each in options)):
+                options = [options] * self.num_envs  # It is one value, which the env reads in its own way.
+            elif any(each and "reset_mask" in each for each in options):
                 raise ValueError('"reset_mask" goes in a single dict of options, not in those of each env')
         elif options is not None and "reset_mask" in options:
             options = dict(options)

@@ -187,6 +187,8 @@ def test_each_env_gets_its_own_reset_options_and_keeps_them_if_asked():
             envs.step([0, 0, 0])
             return last_options()
 
+        envs.reset(options=[1, 2, 3])  # Only a list of dicts is spread over the envs.
+        assert last_options() == [[1, 2, 3]] * 3
         envs.reset(options=[a, None, b])
         assert last_options() == [a, None, b] and after_an_episode() == [None] * 3
         envs.reset(options=(a, b, c), keep_options=True)
