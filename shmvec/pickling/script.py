@@ -124,7 +124,8 @@ def loading(into_main: bool = False, refresh: bool = True, shared: Collection[st
         _load.reset(token)
         scope.names.update(kept)
     if into_main or load.defines or load.others:
-        arrived = {name: summarize(value) for name, value in scope.names.items() if name not in kept}
+        skipped = {*kept, "__builtins__"}  # cloudpickle adds the worker's own, which are slow to summarize.
+        arrived = {name: summarize(value) for name, value in scope.names.items() if name not in skipped}
         scope.arrived |= arrived
         for other in load.others:
             other.names.update(_changes(other.names, other.arrived, scope.names, arrived))

@@ -17,8 +17,9 @@ from shmvec.rollouts.device import Device
 from shmvec.rollouts.in_workers import InWorkers, PolicyCopier, PolicyCopy
 from shmvec.rollouts.infos import check_info_keys
 from shmvec.rollouts.inputs import Settings, Source, Start
+from shmvec.rollouts.loop import Policy
 from shmvec.rollouts.rings import RingCache
-from shmvec.rollouts.schedules import InTurn, Policy, Schedule, WhenReady, ready_groups
+from shmvec.rollouts.schedules import InTurn, Schedule, WhenReady, ready_groups
 from shmvec.rollouts.turns import Group
 from shmvec.stepping.owner import StateOwner
 from shmvec.stepping.pool import EnvIds, EnvOwner
@@ -65,7 +66,7 @@ class RolloutCollector(EnvOwner, StateOwner):
         frame_stack: With k, the policy sees each env's last k observations, [n, k, ...] for each leaf, and a
             rollout stores each once. An episode's first observation stands in for those before it.
         device: A torch device. The policy then gets tensors there, and a rollout's observations, actions and
-            extras are tensors there. None gives numpy arrays.
+            extras are tensors there. The `PolicyContext` stays numpy. None gives numpy arrays.
         **options: `num_workers`, `step_timeout` and the other keywords of
             `shmvec.workers.options.PoolOptions`.
 
@@ -362,7 +363,7 @@ class RolloutCollector(EnvOwner, StateOwner):
         elif self._batch_size:
             self._state = WhenReady(stepper, ring, builder, len(self._groups), self._batch_size)
         else:
-            self._state = InTurn(stepper, ring, builder, len(self._groups))
+            self._state = InTurn(stepper, ring, builder)
         return self._state
 
     def _check_in_workers(self) -> None:

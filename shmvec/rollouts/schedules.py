@@ -12,8 +12,7 @@ import numpy as np
 from shmvec.errors import EnvTimeoutError, ShmvecError, UsageError
 from shmvec.rollouts.builder import RolloutBuilder
 from shmvec.rollouts.data import PolicyContext
-from shmvec.rollouts.loop import CUT_SHORT, REENTERED, take_turns
-from shmvec.rollouts.loop import Policy as Policy
+from shmvec.rollouts.loop import CUT_SHORT, REENTERED, Policy, take_turns
 from shmvec.rollouts.rings import RolloutRing
 from shmvec.rollouts.turns import Turn
 from shmvec.stepping.stepper import Stepper, StepTicket
@@ -70,7 +69,7 @@ class _InCaller(Schedule):
 class InTurn(_InCaller):
     """Every group takes step t before any takes step t + 1."""
 
-    def __init__(self, stepper: Stepper, ring: RolloutRing, builder: RolloutBuilder, groups: int) -> None:
+    def __init__(self, stepper: Stepper, ring: RolloutRing, builder: RolloutBuilder) -> None:
         super().__init__(stepper, ring, builder)
         self._sent: list[StepTicket] = []
         self._tree = builder.settings.actions
