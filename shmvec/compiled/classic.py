@@ -28,6 +28,16 @@ def _wrap(angle: float) -> Any:
     return angle - 2 * math.pi * np.rint(angle * (0.5 / math.pi))
 
 
+@_helper
+def _draw(rng: Any, low: float, high: float) -> Any:
+    if not 0 <= high - low < math.inf:
+        raise ValueError(
+            "the bounds of the start state must be finite, with low <= high (and x_init, y_init >= 0); "
+            "one that is not given keeps its default"
+        )
+    return rng.uniform(low, high)
+
+
 def _within(*limits: float) -> spaces.Box:
     high = np.array(limits, np.float32)
     return spaces.Box(-high, high)
@@ -39,10 +49,10 @@ _TRACK, _TILT = 2.4, 12 * 2 * math.pi / 360
 
 
 def _cartpole_reset(state: Any, params: Any, rng: Any) -> None:
-    state.x = rng.uniform(params.low, params.high)
-    state.x_dot = rng.uniform(params.low, params.high)
-    state.theta = rng.uniform(params.low, params.high)
-    state.theta_dot = rng.uniform(params.low, params.high)
+    state.x = _draw(rng, params.low, params.high)
+    state.x_dot = _draw(rng, params.low, params.high)
+    state.theta = _draw(rng, params.low, params.high)
+    state.theta_dot = _draw(rng, params.low, params.high)
 
 
 def _cartpole_step(state: Any, params: Any, action: int, rng: Any) -> Outcome:
@@ -61,12 +71,33 @@ def _cartpole_step(state: Any, params: Any, action: int, rng: Any) -> Outcome:
     return ((-1.0 if fell else 0.0) if params.sutton_barto_reward else 1.0), fell
 
 
+# CartPoles that release 0.1.0 pickled have no field `fallen`, and go on using the two functions above.
+_place_cart, _push_cart = _helper(_cartpole_reset), _helper(_cartpole_step)
+
+
+def _upright_reset(state: Any, params: Any, rng: Any) -> None:
+    _place_cart(state, params, rng)
+    state.fallen = 0.0
+
+
+def _upright_step(state: Any, params: Any, action: int, rng: Any) -> Outcome:
+    """An episode that is stepped past its end is paid for its first fall only."""
+    reward, fell = _push_cart(state, params, action, rng)
+    reward = min(reward, 0.0) if fell & (state.fallen != 0) else reward
+    state.fallen = 1.0 if fell else state.fallen
+    return reward, fell
+
+
+def _cartpole_observe(state: Any, params: Any, obs: Any) -> None:
+    obs[0], obs[1], obs[2], obs[3] = state.x, state.x_dot, state.theta, state.theta_dot
+
+
 # Pendulum: a rod of unit mass and length, driven at its pivot, by semi-implicit Euler.
 
 
 def _pendulum_reset(state: Any, params: Any, rng: Any) -> None:
-    state.theta = rng.uniform(-params.x_init, params.x_init)
-    state.theta_dot = rng.uniform(-params.y_init, params.y_init)
+    state.theta = _draw(rng, -params.x_init, params.x_init)
+    state.theta_dot = _draw(rng, -params.y_init, params.y_init)
 
 
 def _pendulum_step(state: Any, params: Any, action: Any, rng: Any) -> Outcome:
@@ -88,10 +119,10 @@ def _pendulum_observe(state: Any, params: Any, obs: Any) -> None:
 
 
 def _acrobot_reset(state: Any, params: Any, rng: Any) -> None:
-    state.theta1 = rng.uniform(params.low, params.high)
-    state.theta2 = rng.uniform(params.low, params.high)
-    state.theta1_dot = rng.uniform(params.low, params.high)
-    state.theta2_dot = rng.uniform(params.low, params.high)
+    state.theta1 = _draw(rng, params.low, params.high)
+    state.theta2 = _draw(rng, params.low, params.high)
+    state.theta1_dot = _draw(rng, params.low, params.high)
+    state.theta2_dot = _draw(rng, params.low, params.high)
 
 
 @_helper
@@ -133,7 +164,7 @@ def _acrobot_observe(state: Any, params: Any, obs: Any) -> None:
 
 
 def _car_reset(state: Any, params: Any, rng: Any) -> None:
-    state.position, state.velocity = rng.uniform(params.low, params.high), 0.0
+    state.position, state.velocity = _draw(rng, params.low, params.high), 0.0
 
 
 @_helper
@@ -172,11 +203,12 @@ def _car(step: Any, action_space: spaces.Space[Any], max_episode_steps: int) -> 
 #: The arguments of `CompiledEnv` for each built-in env, by id.
 BUILT_IN: dict[str, dict[str, Any]] = {
     "shmvec/CartPole-v1": {
-        "reset": _cartpole_reset,
-        "step": _cartpole_step,
+        "reset": _upright_reset,
+        "step": _upright_step,
+        "observe": _cartpole_observe,
         "observation_space": _within(2 * _TRACK, math.inf, 2 * _TILT, math.inf),
         "action_space": spaces.Discrete(2),
-        "state": {"x": 0.0, "x_dot": 0.0, "theta": 0.0, "theta_dot": 0.0},
+        "state": {"x": 0.0, "x_dot": 0.0, "theta": 0.0, "theta_dot": 0.0, "fallen": 0.0},
         "params": {"sutton_barto_reward": False, "low": -0.05, "high": 0.05},
         "reset_options": ["low", "high"],
         "max_episode_steps": 500,

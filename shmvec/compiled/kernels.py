@@ -36,6 +36,10 @@ _compiled: dict[str, Any] = {}
 
 def compile_loop(role: str, function: FunctionType, columns: Sequence[np.dtype[Any]]) -> Any:
     """The loop of that name in `loops`, around `function`, for arrays of these dtypes."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise ShmvecError(
+            "a compiled env runs only compiled, but NUMBA_DISABLE_JIT is set; unset it, or use a Python env"
+        )
     digest = fingerprint(function, *columns)
     name = f"{role}_{digest or secrets.token_hex(12)}"
     if name in _compiled:

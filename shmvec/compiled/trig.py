@@ -28,6 +28,8 @@ def _define_fused(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
 
 #: `a * b + c`, in one instruction if the CPU has it. Unlike fastmath, it rounds alike at every width.
 _fused: Any = intrinsic(_define_fused)
+if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    _fused = lambda a, b, c: a * b + c  # noqa: E731
 
 
 @numba.njit(forceinline=True)

@@ -179,3 +179,30 @@ def test_workers_are_started_only_where_they_pay():
         assert pool.worker_pids == []
     assert factory.default_workers(10**7, cores=4) == 4
     assert factory.default_workers(10**7, cores=1) == 0
+
+
+@each_env
+def test_bounds_that_gymnasium_refuses_are_refused(name):
+    bad = [{"low": 0.2}, {"low": 1, "high": -1}, {"high": np.inf}, {"low": np.nan}]
+    good = {"low": 0.0, "high": 0.0}
+    if name == "Pendulum-v1":
+        bad, good = [{"x_init": -1}, {"y_init": -1}, {"x_init": np.inf}, {"y_init": np.nan}], {"y_init": 0.0}
+    for options in bad:
+        with pytest.raises((ValueError, OverflowError)):
+            gym.make(name).reset(options=options)
+        with inline(name, 2) as envs, pytest.raises(ValueError, match="must be finite, with low <= high"):
+            envs.reset(options=options)
+    with inline(name, 2) as envs:
+        assert not envs.reset(options=good)[0][:, -1].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*already returned terminated")
+@pytest.mark.parametrize("sutton_barto_reward", [False, True])
+def test_cartpole_is_paid_as_in_gymnasium_after_it_has_fallen(sutton_barto_reward):
+    mine = CompiledEnv.builtin("shmvec/CartPole-v1")(sutton_barto_reward=sutton_barto_reward)
+    theirs = gym.make("CartPole-v1", sutton_barto_reward=sutton_barto_reward).unwrapped
+    for angles in (0, 1, 1, 0, 1), (1, 1):  # It may be stood up again, and may start fallen.
+        mine.reset(), theirs.reset()
+        for angle in angles:
+            mine.theta = theirs.state[2] = angle
+            assert mine.step(0)[1:3] == theirs.step(0)[1:3]
