@@ -34,11 +34,11 @@ def as_space(space: Any, name: str) -> spaces.Space[Any]:
     if hasattr(space, "nvec"):
         return spaces.MultiDiscrete(space.nvec, getattr(space, "dtype", np.int64))
     if hasattr(space, "num_values"):
-        return spaces.Discrete(int(space.num_values))
+        return discrete(int(space.num_values), 0, getattr(space, "dtype", None))
     if hasattr(space, "n"):
         if getattr(space, "shape", None):
             return spaces.MultiBinary(space.n)
-        return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+        return discrete(int(space.n), int(getattr(space, "start", 0)), getattr(space, "dtype", None))
     if getattr(space, "shape", None) is not None and hasattr(space, "dtype"):
         low = getattr(space, "low", getattr(space, "minimum", None))
         high = getattr(space, "high", getattr(space, "maximum", None))
@@ -51,6 +51,17 @@ def as_space(space: Any, name: str) -> spaces.Space[Any]:
     if hasattr(space, "sample"):
         return Opaque(space)
     raise MismatchError(f"{name} is {space!r}, but must be a space of Gymnasium or gym, or a dm_env spec")
+
+
+def discrete(n: int, start: int, dtype: Any) -> spaces.Space[Any]:
+    """A Discrete whose values have `dtype`. It is int64 if `dtype` cannot hold `n`, which Gymnasium needs."""
+    dtype = np.dtype(dtype if np.issubdtype(dtype, np.integer) and n <= np.iinfo(dtype).max else np.int64)
+    try:
+        return spaces.Discrete(n, start=start, dtype=dtype)
+    except TypeError:  # Older versions take no dtype, but batch by the attribute.
+        space = spaces.Discrete(n, start=start)
+        space.dtype = dtype
+        return space
 
 
 def array_space(like: Any, low: Any = None, high: Any = None) -> spaces.Space[Any]:
