@@ -1,6 +1,8 @@
 """One episode as a group in Minari's HDF5 layout, and back."""
 
 import dataclasses
+import operator
+import warnings
 from typing import Any
 
 import numpy as np
@@ -94,26 +96,29 @@ def _put(group: Any, content: dict[str, Any]) -> None:
         if isinstance(value, tuple):
             value = {f"_index_{index}": part for index, part in enumerate(value)}
         if isinstance(value, dict):
-            _put(group.create_group(key), value)
+            _put(group.create_group(key, track_order=True), value)
         else:
             group.create_dataset(
                 key, data=value, dtype=h5py.string_dtype() if value.dtype == object else None
             )
 
 
-def restore(found: dict[str, Any], about: str | None) -> Fragment:
+def restore(found: dict[str, Any], about: str | None, observation_space: Any, action_space: Any) -> Fragment:
     """What Minari's storage read. `about` is the group's attribute "shmvec", if the dataset is ours."""
     count, stored = len(found["rewards"]), found["infos"] or {}
-    obs, actions = (map_leaves(_as_column, found[key]) for key in ("observations", "actions"))
+    obs, actions = (
+        _columns(found["observations"], observation_space),
+        _columns(found["actions"], action_space),
+    )
     terminated, truncated = (np.array(found[key], bool) for key in ("terminations", "truncations"))
     truncated[-1] |= not terminated[-1]
-    if about is None:
-        ids = {"episode_id": found["id"], "first_t": 0}
-        versions, extras, infos = np.full(count, -1), {}, [_step_info(stored, t, count) for t in range(count)]
-    else:
-        ids, versions = values.loads(about), stored["versions"]
-        extras = {name: _with_tuples(extra) for name, extra in stored["extras"].items()}
+    ids = {"episode_id": found["id"], "first_t": 0} if about is None else values.loads(about)
+    if stored.keys() - {"json"} == {"versions", "extras"}:  # Ours, or Minari's copy of it.
+        versions, extras = stored["versions"], {key: _with_tuples(x) for key, x in stored["extras"].items()}
         infos = [values.loads(text) for text in stored.get("json", ["{}"] * count)]
+    else:
+        versions, extras, columns = np.full(count, -1), {}, _with_tuples(_info_columns(stored, count))
+        infos = [map_leaves(operator.itemgetter(t), columns) for t in range(count)]
     return Fragment(
         obs=take_rows(obs, slice(count)),
         actions=actions,
@@ -141,14 +146,29 @@ def _with_tuples(stored: Any) -> Any:
     return {key: _with_tuples(part) for key, part in stored.items()}
 
 
-def _as_column(column: Any) -> Any:
-    return object_array(column) if isinstance(column, list) else column
+def _columns(stored: Any, space: Any) -> Any:
+    """With keys in the space's order. HDF5 sorts them, unless the writer asked it not to."""
+    if isinstance(space, spaces.Dict):
+        return {key: _columns(stored[key], part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_columns(*pair) for pair in zip(stored, space.spaces, strict=True))
+    return object_array(stored) if isinstance(stored, list) else stored
 
 
-def _step_info(stored: dict[str, Any], t: int, count: int) -> dict[str, Any]:
-    """Minari's own collector stores the reset's info first. A column of any other length is left out."""
-    return {
-        key: _step_info(column, t, count) if isinstance(column, dict) else column[t - count]
-        for key, column in stored.items()
-        if isinstance(column, dict) or np.shape(column)[:1] in ((count,), (count + 1,))
-    }
+def _info_columns(stored: dict[str, Any], count: int) -> dict[str, Any]:
+    """Infos that Minari wrote, with a row for each step. Its collector stores the reset's info first."""
+    columns: dict[str, Any] = {}
+    for key, column in stored.items():
+        if isinstance(column, dict):
+            columns[key] = _info_columns(column, count)
+        elif np.shape(column)[:1] in ((count,), (count + 1,)):
+            columns[key] = _with_strings(np.asarray(column)[-count:])
+        else:
+            warnings.warn(f"the info {key!r} is left out, since it has no value for each step", stacklevel=1)
+    return columns
+
+
+def _with_strings(column: Any) -> Any:
+    """h5py reads both strings and bytes as bytes. Their dtypes differ in the encoding."""
+    text = h5py.check_string_dtype(column.dtype)
+    return np.frompyfunc(bytes.decode, 1, 1)(column) if text and text.encoding == "utf-8" else column

@@ -1,7 +1,9 @@
 """The files of a dataset: how each is checked, and how it is replaced in one step."""
 
 import contextlib
+import errno
 import hashlib
+import io
 import json
 import os
 import re
@@ -16,11 +18,11 @@ try:
     import h5py
     import minari
     from minari.dataset.minari_storage import MinariStorage
-    from minari.serialization import serialize_space
+    from minari.serialization import deserialize_space, serialize_space
 except ImportError as error:
-    raise ImportError(f"datasets need Minari ({error}): pip install 'minari[hdf5]'") from error
+    raise ImportError(f"datasets need Minari ({error}): pip install 'minari[hdf5]' pillow") from error
 
-__all__ = ["MinariStorage", "h5py", "minari", "serialize_space"]
+__all__ = ["MinariStorage", "deserialize_space", "h5py", "minari", "serialize_space"]
 
 FORMAT, VERSION = "shmvec-episodes", 1
 METADATA, INDEX, SHARDS = "metadata.json", "main_data.hdf5", "shards"
@@ -36,14 +38,23 @@ def blame(file: Path) -> Iterator[None]:
     """Report whatever goes wrong in the block as damage to `file`."""
     try:
         yield
-    except (DatasetError, ImportError, MemoryError):
+    except (DatasetError, MemoryError, Warning):
         raise
+    except ImportError as error:
+        error.add_note("To read a dataset, Minari needs: pip install 'minari[hdf5]' pillow")
+        raise
+    except BlockingIOError as error:
+        raise DatasetError(
+            f"{file} is locked; wait until the program that writes it is done", file
+        ) from error
     except FileNotFoundError as error:
         raise DatasetError(f"{file} is missing", file) from error
     except PermissionError as error:
         raise DatasetError(f"{file} may not be read", file) from error
     except Exception as error:
-        raise DatasetError(f"{file} is damaged: {error}", file) from error
+        exhausted = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+        problem = "cannot be opened now" if exhausted else "is damaged"
+        raise DatasetError(f"{file} {problem}: {error}", file) from error
 
 
 def read_metadata(data: Path) -> dict[str, Any]:
@@ -73,7 +84,8 @@ def write_metadata(data: Path, metadata: dict[str, Any]) -> None:
 
 def read_index(data: Path, count: int) -> list[str]:
     """The shard of each of the first `count` episodes."""
-    with blame(file := data / INDEX), h5py.File(file, "r", locking=False) as index:
+    # From a copy: HDF5 refuses a file that this process, or Minari in it, has open with other settings.
+    with blame(file := data / INDEX), h5py.File(io.BytesIO(file.read_bytes()), "r") as index:
         shards = [getattr(index.get(f"episode_{k}", getlink=True), "filename", "") for k in range(count)]
         for k, shard in enumerate(shards):
             if not _SHARD.fullmatch(shard):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from gymnasium import Space
 
-from shmvec.datasets import episodes, files
+from shmvec.datasets import episodes, files, spaces
 from shmvec.datasets.fragment import Fragment
 from shmvec.errors import DatasetError
 
@@ -24,7 +24,8 @@ class DatasetReader:
         path: The dataset's folder, which holds the folder "data". The attribute is an absolute `Path`.
 
     Attributes:
-        observation_space, action_space: Those of the dataset.
+        observation_space, action_space: Those of the dataset. Dict observations and actions have their
+            space's key order.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -42,8 +43,8 @@ class DatasetReader:
                 (self._data / files.INDEX).stat()
         with files.blame(self._data / files.METADATA):
             self._storage = files.MinariStorage.read(self._data)
-        self.observation_space: Space[Any] = self._storage.observation_space
-        self.action_space: Space[Any] = self._storage.action_space
+            self.observation_space = self._space(metadata, "observation_space")
+            self.action_space = self._space(metadata, "action_space")
 
     def __fspath__(self) -> str:
         """So that a reader is accepted wherever the path of a dataset is."""
@@ -66,13 +67,17 @@ class DatasetReader:
                 (attributes,) = self._storage.get_episode_metadata([number])
                 about = attributes["shmvec"]
             (found,) = self._storage.get_episodes([number])
-            return episodes.restore(found, about)
+            return episodes.restore(found, about, self.observation_space, self.action_space)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         """There is nothing to release."""
+
+    def _space(self, metadata: dict[str, Any], name: str) -> Space[Any]:
+        """Where none is stored, Minari has taken it from the env."""
+        return spaces.loads(metadata[name]) if name in metadata else getattr(self._storage, name)
 
     def _check(self, shard: Path) -> None:
         """Before HDF5 sees it, which trusts what it reads; and again only if the file has changed."""

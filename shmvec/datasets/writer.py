@@ -13,7 +13,7 @@ from typing import Any, Self
 from gymnasium import Space
 
 from shmvec.buffers.tree import Tree, shape_of
-from shmvec.datasets import episodes, files
+from shmvec.datasets import episodes, files, spaces
 from shmvec.datasets.files import h5py
 from shmvec.datasets.fragment import Fragment
 from shmvec.errors import DatasetError, UsageError
@@ -48,15 +48,14 @@ class DatasetWriter:
         self._trees = Tree(shape_of(observation_space), "obs"), Tree(shape_of(action_space), "actions")
         self._unfinished: dict[Hashable, list[Fragment]] = {}
         self._writes = 0  # Calls of `write` that took effect.
-        spaces = {}
-        for name, space in ("observation_space", observation_space), ("action_space", action_space):
+        given = {"observation_space": observation_space, "action_space": action_space}
+        for name, space in given.items():
             episodes.check_space(space, name)
-            spaces[name] = files.serialize_space(space)
         self._data.mkdir(parents=True, exist_ok=True)
         self._lock = Descriptor.open(os.open, self._data / "writer.lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._take_lock()
-            self._metadata = self._resume(spaces) if self._exists() else self._create(spaces)
+            self._metadata = self._resume(given) if self._exists() else self._create(given)
         except BaseException:
             self._lock.close()
             raise
@@ -130,15 +129,16 @@ class DatasetWriter:
             return True
         return (self._data / files.INDEX).exists() and not shards.exists()
 
-    def _create(self, spaces: dict[str, Any]) -> dict[str, Any]:
-        name = re.sub(r"[^-\w]", "_", self.path.name)
-        metadata = spaces | {
-            "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
+    def _create(self, given: dict[str, Space[Any]]) -> dict[str, Any]:
+        metadata: dict[str, Any] = {name: spaces.dumps(space) for name, space in given.items()}
+        metadata |= {
+            "dataset_id": _dataset_id(self.path),
             "minari_version": files.minari.__version__,
             "data_format": "hdf5",
             "jpeg_encoding": False,
             "total_episodes": 0,
             "total_steps": 0,
+            "dataset_size": 0.0,  # Of the shards, in MB.
         }
         (self._data / files.SHARDS).mkdir(exist_ok=True)
         with files.replacing(self._data / files.INDEX) as temporary:
@@ -148,17 +148,21 @@ class DatasetWriter:
         files.flush(self.path.parent)
         return metadata
 
-    def _resume(self, spaces: dict[str, Any]) -> dict[str, Any]:
+    def _resume(self, given: dict[str, Space[Any]]) -> dict[str, Any]:
         metadata = files.read_metadata(self._data)
         if "shmvec" not in metadata:
             raise DatasetError(f"{self.path} was not written by shmvec; write to a new folder", self.path)
-        for name, space in spaces.items():
-            if metadata[name] != space:
+        for name, space in given.items():
+            # Release 0.1.0 stored Minari's own JSON, in which every Discrete is int64.
+            if metadata[name] not in (spaces.dumps(space), files.serialize_space(space)):
                 raise DatasetError(f"{self.path} holds another {name}; write to a new folder", self.path)
         committed = set(files.read_index(self._data, metadata["total_episodes"]))
         for shard in (self._data / files.SHARDS).glob("*.hdf5"):
             if f"{files.SHARDS}/{shard.name}" not in committed:
                 shard.unlink()
+        if "dataset_size" not in metadata:  # Nor did it store this, without which `minari list` fails.
+            metadata["dataset_size"] = sum((self._data / shard).stat().st_size for shard in committed) / 1e6
+            files.write_metadata(self._data, metadata)
         return metadata
 
     def _commit(self, ended: list[list[Fragment]]) -> dict[str, Any]:
@@ -181,9 +185,22 @@ class DatasetWriter:
                     del index[f"episode_{stale}"]
                 for name in names:
                     index[name] = h5py.ExternalLink(shard, name)
-        totals = {"total_episodes": first + len(ended), "total_steps": self._metadata["total_steps"] + steps}
-        files.write_metadata(self._data, metadata := self._metadata | totals)
+        added = {
+            "total_episodes": len(ended),
+            "total_steps": steps,
+            "dataset_size": len(content.getbuffer()) / 1e6,
+        }
+        metadata = self._metadata | {key: self._metadata[key] + more for key, more in added.items()}
+        files.write_metadata(self._data, metadata)
         return metadata
+
+
+def _dataset_id(path: Path) -> str:
+    """Minari lists a dataset only if its id is its path from Minari's root folder."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", os.path.expanduser("~/.minari/datasets"))).absolute()
+    inside = root in path.parents
+    name = re.sub(r"[^-\w/]", "_", str(path.relative_to(root)) if inside else path.name)
+    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
 
 
 def _split(fragment: Fragment) -> list[Fragment]:
