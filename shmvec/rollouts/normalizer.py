@@ -1,11 +1,14 @@
 """Running normalisation of observations and rewards."""
 
+import difflib
 import functools
+import hashlib
 import json
 import math
 import numbers
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,6 +23,8 @@ from shmvec.errors import UsageError
 
 FORMAT, VERSION = "shmvec-normalizer", 2  # Version 2 adds the setting "keys".
 _SETTINGS = "observations", "rewards", "gamma", "clip", "frozen"
+#: How a checksum begins. A file must match its own; a state dict may have been edited on purpose.
+_OF_FILE, _OF_DICT = "shmvec-sha256:", "editable-shmvec-sha256:"
 
 
 class Statistics(NamedTuple):
@@ -78,34 +83,67 @@ class Normalizer:
 
         Raises:
             UsageError: It normalises observations, and has seen none yet.
+            ValueError: `obs` lacks a normalised leaf, or has it in another shape.
         """
         if self.observations and not self._statistics.obs:
             raise UsageError("this normaliser has seen no observation; collect a rollout, or load one")
         for path, stats in self._statistics.obs.items():
-            obs = _replaced(obs, path, functools.partial(stats.normalize, clip=self.clip or math.inf))
+            try:
+                obs = _replaced(obs, path, functools.partial(stats.normalize, clip=self.clip or math.inf))
+            except ValueError as error:
+                leaf = "".join(f"[{key!r}]" for key in path)
+                raise ValueError(f"cannot normalise observation{leaf}: {error}") from None
         return obs
 
     def state_dict(self) -> dict[str, Any]:
-        """Settings and statistics as plain dicts, lists and numbers, for a checkpoint of the caller's."""
-        obs, returns = self._statistics
+        """Settings and statistics as plain dicts, lists and numbers, for a checkpoint of the caller's.
+
+        Its "checksum" covers both. If you edit them, delete that entry.
+        """
+        return self._contents(_OF_DICT)
+
+    def _contents(self, prefix: str) -> dict[str, Any]:
+        obs, returns = statistics = self._statistics
         settings = {name: getattr(self, name) for name in _SETTINGS}
         if self.keys:
             settings["keys"] = [list(key) if isinstance(key, tuple) else key for key in self.keys]
         return {
             "format": FORMAT,
+            # Between two required entries, so that one cut cannot remove it and reach the values too.
+            "checksum": prefix + self._checksum(statistics),
             "version": VERSION if self.keys else 1,  # So that older releases read all that they can.
             "settings": settings,
             "observations": [{"path": list(path), **_plain(stats)} for path, stats in obs.items()],
             "returns": _plain(returns),
         }
 
+    def _checksum(self, statistics: Statistics) -> str:
+        """Of the values and not of their text, which an editor may rewrite: 10.0 as 10, or -0.0 as 0."""
+        flags = [bool(flag) for flag in (self.observations, self.rewards, self.frozen)]
+        layout = [(path, stats.count, stats.mean.shape) for path, stats in statistics.obs.items()]
+        digest = hashlib.sha256(
+            json.dumps([flags, self.keys, layout, statistics.returns.count], default=str).encode()
+        )
+        numbers: list[Any] = [self.gamma, self.clip or math.inf]
+        for stats in *statistics.obs.values(), statistics.returns:
+            numbers += stats.mean, stats.squares
+        for array in numbers:
+            digest.update(np.add(array, 0.0).astype("<f8").tobytes())
+        return digest.hexdigest()[:16]
+
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
         """A new normaliser with saved settings and statistics.
 
         Args:
-            state: What `state_dict` returned. One that is damaged, or of a newer version, is a `ValueError`.
+            state: What `state_dict` returned. One that is malformed, or of a newer version, is a
+                `ValueError`. One that no longer matches its "checksum" may have been edited on purpose, so
+                it loads, with a warning. One without a checksum loads unchecked.
         """
+        return cls._restore(state, from_file=False)
+
+    @classmethod
+    def _restore(cls, state: Any, from_file: bool) -> Self:
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
             raise ValueError(f'it is not a saved normaliser: its "format" is not "{FORMAT}"')
         if (version := state.get("version")) not in (1, VERSION):
@@ -120,16 +158,25 @@ class Normalizer:
             normalizer._statistics = Statistics(obs, _parsed(state["returns"], shape=()))
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"the saved normaliser is damaged: {error!r}") from None
+        stored, actual = _stored_checksum(state), normalizer._checksum(normalizer._statistics)
+        if stored not in (None, _OF_FILE + actual, _OF_DICT + actual):
+            problem = (
+                "the saved normaliser does not match its checksum, so it is damaged or was edited; "
+                'if the edit is yours, delete the entry "checksum"'
+            )
+            if from_file and not str(stored).startswith(_OF_DICT):
+                raise ValueError(problem)
+            warnings.warn(problem, stacklevel=3)
         return normalizer
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the settings and statistics as JSON.
+        """Write the settings and statistics as JSON, with a checksum.
 
         Args:
             path: The file, in a folder that exists. It is replaced atomically, so a crash leaves the old or
                 the new.
         """
-        text, target = json.dumps(self.state_dict(), allow_nan=False), Path(path).resolve()
+        text, target = json.dumps(self._contents(_OF_FILE), allow_nan=False), Path(path).resolve()
         # Unlike a temporary file, one in a temporary folder gets the permissions that the umask allows.
         with tempfile.TemporaryDirectory(prefix=".shmvec-", dir=target.parent) as folder:
             with open(temporary := Path(folder, target.name), "w", encoding="utf-8") as file:
@@ -143,11 +190,12 @@ class Normalizer:
         """A new normaliser from a file that `save` wrote.
 
         Args:
-            path: The file. One that is damaged, or of a newer version, is a `ValueError`.
+            path: The file. One that is damaged, or of a newer version, is a `ValueError`. It may be
+                reformatted; to change its values, delete its "checksum". A file without one loads unchecked.
             frozen: Whether the result is frozen. None keeps the saved setting.
         """
         try:
-            normalizer = cls.from_state_dict(json.loads(Path(path).read_bytes()))
+            normalizer = cls._restore(json.loads(Path(path).read_bytes()), from_file=True)
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ValueError(f"{path} is not a saved normaliser, or is damaged: {error}") from None
         except ValueError as error:
@@ -155,6 +203,16 @@ class Normalizer:
         if frozen is not None:
             normalizer.frozen = frozen
         return normalizer
+
+
+def _stored_checksum(state: Mapping[str, Any]) -> str | None:
+    """Found by likeness, so that damage to the entry's own name does not turn the check off."""
+    usual = f"checksum {_OF_FILE}"
+    for name, value in state.items():
+        entry = f"{name} {value if isinstance(value, str) else ''}"[: len(usual)]
+        if name == "checksum" or difflib.SequenceMatcher(None, entry, usual).ratio() > 0.6:
+            return str(value)
+    return None
 
 
 def _checked_clip(clip: Any) -> float | None:
@@ -178,8 +236,13 @@ def _replaced(value: Any, path: tuple[Any, ...], function: Callable[[Array], Arr
     """A nested value with `function` applied to its leaf at `path`."""
     if not path:
         return function(as_array(value))
-    parts: Any = dict(value) if isinstance(value, Mapping) else list(value)
-    parts[path[0]] = _replaced(value[path[0]], path[1:], function)
+    try:
+        part = value[path[0]]
+        parts: Any = dict(value) if isinstance(value, Mapping) else list(value)
+    except (LookupError, TypeError):
+        found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+        raise ValueError(f"{path[0]!r} is missing from {found}; pass the whole observation") from None
+    parts[path[0]] = _replaced(part, path[1:], function)
     return parts if isinstance(value, Mapping) else tuple(parts)
 
 
