@@ -3,7 +3,7 @@ PIP = -m pip install --quiet --disable-pip-version-check
 # These fork thousands of workers, which is slow from a process that has imported all that the rest do.
 FORKING = tests/engine tests/context tests/pickling tests/server
 
-.PHONY: demo test test-conda lint
+.PHONY: demo test test-installs test-conda lint
 
 demo: .venv/.core
 	.venv/bin/shmvec bench CartPole-v1
@@ -14,6 +14,10 @@ test: .venv/.test .venv-legacy/.test
 	.venv-legacy/bin/python -m pytest -q tests/legacy
 	.venv/bin/python -m pytest -q $(FORKING)
 	.venv/bin/python -m pytest -q $(addprefix --ignore ,tests/legacy $(FORKING))
+
+# Each extra alone, at the newest and at the lowest declared versions.
+test-installs:
+	PYTHON=$(PYTHON) bash .ci/installs
 
 # The wheel under conda-forge's newest Python, for which torch and ale-py may have no build yet. It needs micromamba.
 test-conda:
