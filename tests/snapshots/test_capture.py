@@ -175,6 +175,8 @@ def test_the_state_of_another_env_is_refused(source, target, cause):
     [
         (make("LunarLander-v3"), r"LunarLander\.world is a b2World.*state_dict\(\)"),
         (make("ALE/Pong-v5", sound_obs=True), r"AtariEnv\.ale .*sound"),
+        (make("ALE/MiniatureGolf-v5"), r"AtariEnv\.ale .*Miniature Golf"),
+        (make("ALE/Pitfall2-v5"), r"AtariEnv\.ale .*Pitfall II"),
     ],
 )
 def test_a_simulator_that_cannot_be_restored_is_refused(factory, fault):

@@ -20,6 +20,11 @@ from shmvec.errors import UsageError
 _FRAME_BYTES = 160 * 300
 _PALETTE_BYTES = 512 << 10  # Near its start, `StellaEnvironment` has tables of this size.
 _REWARD_LIMITS = struct.pack("ii", -(2**31), 2**31 - 1)
+#: The games, by checksum, that ALE itself saves wrongly.
+_INEXACT = {
+    "df62a658496ac98a3aa4a6ee5719c251": "ALE saves Miniature Golf's counts of holes and hits as booleans",
+    "6d842c96d5a01967be9680080dd5be54": "ALE rounds the clock in Pitfall II's cartridge",
+}
 
 
 class _Saved(NamedTuple):
@@ -36,9 +41,12 @@ class Emulator:
         if ale.getBool("sound_obs"):
             raise TypeError("ALE cannot restore its sound, which `sound_obs` observes")
         hidden, state = _Hidden(ale), pickle.dumps(ale.cloneState(include_rng=True))
+        settings = _settings(ale, state)
+        if fault := _INEXACT.get(settings["game's checksum"]):
+            raise TypeError(fault)
         regions = [zlib.compress(ctypes.string_at(*region), 1) for region in hidden.regions]
         pointers = [ctypes.c_size_t.from_address(at).value - origin for at, origin in hidden.pointers]
-        return _Saved(_settings(ale, state), hidden.build, state, regions, pointers)
+        return _Saved(settings, hidden.build, state, regions, pointers)
 
     @staticmethod
     def prepare(live: Any, saved: _Saved) -> tuple[Any, Callable[[], None]]:
