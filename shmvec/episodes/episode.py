@@ -16,11 +16,12 @@ class Episode:
     Attributes:
         obs: [T + 1, ...] in the space's dtype: the reset's observation, then that of each step.
         actions: [T, ...]: what the env got, exploration included. `actions[t]` was chosen for `obs[t]`.
+            Floats keep the policy's precision.
         rewards: float64 [T].
         terminated: Whether the last step reached a terminal state.
         truncated: Whether the episode was cut short, by the env or by `max_steps`.
         epsilon: The rate of random actions that this episode drew.
-        seed: What the env was reset with, if that is known.
+        seed: What the env was reset with, to replay the episode; None if that is not known.
         info: A copy of the last step's info. A value that cannot be pickled is left out, with a warning.
     """
 

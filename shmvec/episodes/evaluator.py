@@ -25,18 +25,28 @@ class ParameterEvaluator(TrialRunner):
     """Scores parameter vectors, each on a freshly reset env in whichever worker is idle.
 
     Evaluation k, counted across calls, depends only on its vector, the seed and k. A call that fails counts
-    no evaluations.
+    no evaluations. The policy is copied at each call, as for `EpisodeSampler`, and yours is never written to.
+    A vector becomes its weights in the first of these ways that fits:
+
+    - A function of two arguments is called as `policy(params, obs)`.
+    - An object with `get_weights` and `set_weights` gets the vector cut like the array, list or dict that
+      `get_weights` returns.
+    - A torch module, or a policy that holds some, has its parameters filled in the order of
+      `torch.nn.utils.parameters_to_vector`. Buffers stay.
+    - Any other callable has its writable float arrays filled, in the order of its attributes. A view of
+      another of them is not counted again. If it has none, its float JAX arrays are filled.
 
     Args:
         env_fn: Builds one env.
         seed: An integer from 0. None draws one, which the attribute then holds.
-        policy: With None, a vector is the action of a single step. Otherwise it is this policy's weights for
-            a whole episode: the first argument of a function `policy(params, obs)`, what `set_weights` takes,
-            a torch module's parameters, or the float arrays of any other callable. Only copies are written
-            to.
-        common_random_numbers: Give all evaluations of one call the same seeds.
+        policy: With None, a vector is the action of a single step, and the env gets its own copy in your
+            dtype. Otherwise it is this policy's weights for a whole episode.
+        common_random_numbers: Give all evaluations of one call the same seeds, so that their scores differ
+            only by the vectors. The next call gets other seeds.
         max_steps: Truncates an episode after this many steps. It needs a `policy`.
-        num_envs: The most vectors in a wave of `sample_contextual`; by default one for each worker.
+        num_envs: The most vectors in a wave of `sample_contextual`; by default one for each worker. A wave
+            waits for its slowest worker, so more help when evaluation times vary. Set it too if `dist` is
+            sensitive to how contexts are batched, and results must not depend on the worker count.
         **options: `num_workers`, `step_timeout` and the other keywords of
             `shmvec.workers.options.PoolOptions`.
 
@@ -94,6 +104,9 @@ class ParameterEvaluator(TrialRunner):
     @exclusive
     def sample_contextual(self, dist: Any, n: int) -> tuple[Array, Any, Array, Array, Infos]:
         """Score vectors that depend on the reset observations, in waves of up to `num_envs`.
+
+        After Ctrl-C, the workers first finish their wave. An env that is restarted between its reset and its
+        step is reset with the same seed; if that gives another context, the call raises `ShmvecError`.
 
         Args:
             dist: `dist.sample(contexts)` is called in this process, once for each wave, with the observations

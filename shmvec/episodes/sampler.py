@@ -36,18 +36,40 @@ class EpisodeSampler(TrialRunner):
 
     Each episode starts from a copy of the policy as it is at the call, so training it in place needs no sync,
     and what it changes during an episode is dropped. Episode k, counted across calls, depends only on the
-    policy, the seed and k. A call that fails counts no episodes.
+    policy, the seed and k. A call that fails counts no episodes. There is one env in each worker, and any of
+    them may play any episode, so `call` and `set_attr` should change all of them alike.
+
+    The copy is written once to shared memory, and holds all that the policy refers to:
+
+    - Arrays and tensors that share memory, such as a flat vector and each layer's view of it, still do.
+    - Tensors arrive on the CPU, without gradients. A module keeps its train or eval mode.
+    - JAX arrays, pytrees and `jax.jit` functions are copied. A JAX key is not reseeded, so every episode
+      would draw the same from it, and a `RuntimeWarning` names it.
+    - A function from `torch.compile` runs uncompiled, which can round differently. A module from it stays
+      compiled, as does a decorated function that workers can import.
+    - Workers use their own import of a library's globals, and of a global that is read only by a computed
+      name or by a numba function.
+    - They also use their own import of a global that cannot be pickled, such as a lock. If it holds tensors
+      or writable arrays, that is a `TypeError`; if it holds other values, a `RuntimeWarning`. Both name it.
+    - A function of yours under `functools.cache` has its own cache in each worker. Trainable torch weights in
+      your cache are a `TypeError`, and arrays in it that change between calls a `RuntimeWarning`.
+
+    Workers import the policy's libraries under `start_timeout`. What JAX or torch compiles during an episode
+    counts against `step_timeout`.
 
     Args:
         env_fn: Builds one env. It is called once in each worker.
-        policy: A function, callable object or torch module, from one observation to one action. All that it
-            refers to must be picklable. Assign to the attribute to replace it.
+        policy: A function, callable object or torch module, from one observation to one action, which may
+            be a tensor. The action's shape is checked, and its bounds are not. A module gets the observation
+            as for `torch_policy`, but with no batch axis. All that the policy refers to must be picklable.
+            Assign to the attribute to replace it.
         seed: An integer from 0. None draws one, which the attribute then holds.
         max_steps: Truncates an episode after this many steps; None for no limit.
         clip_rewards: True clips each reward to [-1, 1], and a number c to [-c, c].
         noise: An `OUNoise` to add to the actions, whose space must be a Box of floats.
         context: Whether the call is `policy(obs, ctx)`, with a `PolicyContext` that has no batch axis:
             `infos` is a copy of the dict that came with the observation, `is_first` a bool, and `env_ids` 0.
+            A torch module gets `ctx` as it is. What `torch_policy` returns takes no context, and is refused.
         **options: `num_workers`, `step_timeout` and the other keywords of
             `shmvec.workers.options.PoolOptions`.
 
@@ -88,8 +110,10 @@ class EpisodeSampler(TrialRunner):
 
         Args:
             n: How many, from 0 to 10,000,000.
-            epsilon: From 0 to 1, for discrete actions only. Each episode draws a rate uniformly from `epsilon
-                / 3` to `3 * epsilon`, at which a random action replaces the policy's. None is 0.
+            epsilon: From 0 to 1; None is 0. Each episode draws a rate uniformly from a third of it to three
+                times it. At that rate a uniformly random action, which obeys no mask, replaces the policy's.
+                The policy still sees every observation. Actions must be Discrete, MultiDiscrete, MultiBinary
+                or nestings of those.
         """
         n = check_integer("n", n, 0, MOST_TRIALS)
         if rate := check_epsilon(epsilon):

@@ -103,27 +103,64 @@ def connect(
 ) -> Any:
     """Attach to the envs of `shmvec serve --name NAME`: to all of them, or to a part.
 
-    Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset.
+    Closing the result leaves the envs loaded, as they are, for the next trainer. So start with a reset. Each
+    attach has shared memory of its own, so arrays from an earlier one stay valid. Its `stats()` count from
+    the attach.
+
+    The server's envs decide which classes can attach:
+
+    | the server's envs | classes |
+    |---|---|
+    | single-agent | `ShmVectorEnv`, `Pool`, `ShmVecEnv`, `RolloutCollector`, `PlainVecEnv`, `Driver` |
+    | compiled or batched | the same, except `PlainVecEnv` and `Driver` |
+    | embodied | `Driver`, whose spaces are rebuilt from their dtype, shape and bounds |
+    | PettingZoo parallel | `MultiAgentVecEnv`, `RolloutCollector` |
+
+    `EpisodeSampler`, `ParameterEvaluator` and `WorkerSet` cannot, since they run the trainer's code in the
+    workers, and neither can `TianshouVecEnv`.
+
+    No code crosses between the two sides. Spaces, infos, options, errors, and the arguments and results of
+    calls cross like this:
+
+    - Exactly: None, numbers, strings, bytes, lists, tuples, sets, dicts, `OrderedDict`, `deque`, ranges,
+      slices, paths, `SimpleNamespace`, numpy's arrays, scalars and dtypes, and a `Generator`'s state.
+    - Gymnasium's spaces are built by the receiver's Gymnasium, and a subclass arrives as its standard base. A
+      kind that the receiver lacks is an error that says to upgrade. A custom space arrives as a stand-in that
+      cannot sample or test membership; its values cross as any others do.
+    - Enum members, named tuples and dataclasses arrive as their class if the receiver has imported it, with
+      the same fields. Otherwise the trainer gets the member's value, a named tuple or a `SimpleNamespace`,
+      and sending one to an env is a `TypeError`.
+    - An env's exception arrives as its class if that is imported, or else as `ShmvecError`, with the env's
+      index and traceback.
+    - Other mappings reach the trainer as a dict, subclasses of built-in types as that type, and objects with
+      `__array__` as an array, unless they are masked. Any other object or function reaches it as a stand-in
+      with the attributes `type_name` and `text`, its repr. Sending any of these to an env is a `TypeError`.
+    - An object that a value refers to twice arrives as two copies. A value that contains itself is an error.
 
     Args:
-        name: The server's name.
-        front: The class to return, or a subclass: `ShmVectorEnv`, `Pool`, `ShmVecEnv`, `PlainVecEnv`,
-            `RolloutCollector`, `Driver`, or `MultiAgentVecEnv`. PettingZoo envs need that or the collector.
-        *args, **kwargs: What that class takes after its `env_fns`. Of the options, only `restart`,
-            `step_timeout` and `max_restarts` can be set; the last two default to the server's. `Driver` takes
-            them in `options`.
+        name: The server's `--name`.
+        front: The class to return: one from the table above, or a subclass.
+        *args: What that class takes after its `env_fns`.
         wait: Seconds to wait for a server that is absent, or whose envs other trainers hold; None for no
             limit. A server that is loading its envs is always waited for.
-        num_envs: Lease whole workers that hold this many envs, and leave the others to other trainers. They
-            are the first free ones that are adjacent, or else any free ones. Here they are envs 0 to
-            `num_envs - 1`, in seeds, ids and errors. None takes the whole server.
+        num_envs: Lease whole workers that hold this many envs, and leave the others to other trainers. None
+            takes the whole server. They are the first free workers that are adjacent, or else any free ones;
+            those that are being rebuilt, or are stuck in a departed trainer's step, come last. Spaces need to
+            agree only within a lease. Its envs are 0 to `num_envs - 1` in seeds, ids and errors, while
+            `env_index()` in a factory stays the env's place in the server.
         fresh: Get newly built envs in new worker processes, so that nothing carries over from an earlier
             trainer. Workers that no trainer has used are kept. It uses up no restart.
+        **kwargs: That class's keywords, such as `batch_size`, `horizon` or `autoreset_mode`. The default
+            autoreset mode and the layout of infos are those of the trainer's Gymnasium. Of the options, only
+            `restart`, `step_timeout` and `max_restarts` can be set; the last two default to the server's.
+            `Driver` takes them as `options={"max_restarts": 1}`. Beside `wait`, `num_envs` or `fresh`, mypy
+            accepts the keywords of any of shmvec's classes, and not a subclass's own.
 
     Raises:
         UsageError: The class cannot step these envs, an option is one that the server has fixed, or no
             set of whole workers holds `num_envs`. That error gives the counts that are possible.
-        ShmvecError: The server is still absent or busy after `wait`.
+        ShmvecError: The server is still absent or busy after `wait`, or its protocol differs. For a busy one,
+            it names the other trainers' programs and pids, and the counts that are free.
     """
     base = base_class_name(front)
     options = (kwargs.get("options") or {}) if base == "Driver" else kwargs  # Its keywords are the policy's.

@@ -1,7 +1,9 @@
 """The first packet in each direction: a greeting and its answer, both JSON objects.
 
 Their fields keep their meaning in every release, and unknown ones are ignored. So any two releases get
-far enough to tell that they differ, and `shmvec status` reads them all.
+far enough to tell that they differ, and `shmvec status` reads them all. To attach, both sides need
+the same `PROTOCOL` and `layout_digest`, but not the same release. A message that one of them lacks fails only
+the call that sends it; see messages.py.
 """
 
 import functools

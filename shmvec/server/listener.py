@@ -21,7 +21,10 @@ log = logging.getLogger("shmvec")
 
 
 class Listener:
-    """Admits the trainers that can get a lease, and gives the status to any process of the same user."""
+    """Admits the trainers that can get a lease, and gives the status to any process of the same user.
+
+    A caller whose greeting is malformed, too long or late is dropped, and the server carries on.
+    """
 
     def __init__(
         self, leases: Leases, status: Callable[[], dict[str, Any]], attend: Callable[[Trainer], None]

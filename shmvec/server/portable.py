@@ -2,7 +2,7 @@
 
 A payload is the length of a JSON text in 8 bytes, that text, and the bytes that it points into. None,
 booleans, floats, strings and 64-bit integers stand for themselves; all else is `[tag, *parts]`.
-Loading imports no module that a payload names. docs/server.md lists what becomes of each type.
+Loading imports no module that a payload names. The docstring of `connect` lists what becomes of each type.
 """
 
 import collections
