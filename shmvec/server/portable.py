@@ -15,6 +15,7 @@ import reprlib
 import struct
 import sys
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -97,9 +98,11 @@ def _approximate(value: Any, writer: "_Writer") -> Any:
             return writer.encode(base(value))
     if isinstance(value, str):
         return str.__str__(value)
-    return ["foreign", type(value).__qualname__, _REPR.repr(value)]
+    is_env = all(callable(getattr(type(value), name, None)) for name in ("reset", "step"))
+    return ["foreign", type(value).__qualname__, (_ENV if is_env else "") + _REPR.repr(value)]
 
 
+_ENV = "the env "  # Begins the text of a `Foreign` that stands for one.
 _REPR = reprlib.Repr()  # It survives a `__repr__` that raises.
 _REPR.maxother = 1000
 
@@ -199,7 +202,14 @@ class _Reader:
 
     read_dtype = staticmethod(descr_to_dtype)
     read_message = staticmethod(messages.handler_of)
-    read_foreign = Foreign
+
+    def read_foreign(self, type_name: str, text: str) -> Foreign:
+        if text.startswith(_ENV):
+            advice = "ask for the attributes that you need"
+            warnings.warn(
+                f"a {type_name} cannot leave its server, so only its name came; {advice}", stacklevel=1
+            )
+        return Foreign(type_name, text)
 
     def read_integer(self, digits: str) -> int:
         return int(digits, 16)

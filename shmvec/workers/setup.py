@@ -1,7 +1,6 @@
 """How a worker comes to be like the trainer's script, and gets its factories."""
 
 import contextlib
-import copy
 import functools
 import os
 import pickle
@@ -17,7 +16,7 @@ from shmvec.context.own_modules import OwnModuleFinder, Source
 from shmvec.context.trainer import Context
 from shmvec.envs.block import BlockFactory, EnvsFailed
 from shmvec.ipc import linux
-from shmvec.pickling import script
+from shmvec.pickling import live_envs, script
 from shmvec.pickling.arrays import StoredArrays
 from shmvec.pickling.packing import Unpacker
 from shmvec.pickling.sharing import Enclosed, enclosed_in, use_tracker
@@ -196,7 +195,7 @@ class _Factories:
         env = factory()
         if self._originals:  # `[lambda: env] * n` gives each env a copy, as a fork for each would.
             if id(core := getattr(env, "unwrapped", env)) in self._returned:
-                return copy.deepcopy(env)
+                return live_envs.deepcopy(env)
             self._returned[id(core)] = core
         return env
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shmvec
+from shmvec.server.portable import ServerCodec, TrainerCodec
 from tests.snapshots.captured import plain, play
 
 gymnasium.register_envs(ale_py)
@@ -53,3 +54,16 @@ def test_an_env_that_loses_its_state_is_warned_of_in_the_users_process():
         pool = shmvec.Pool([lambda: env], num_workers=1)
     with pool, pytest.warns(UserWarning, match=r"copied without its state.*LunarLander\.world"):
         pool.get_attr("unwrapped")
+
+
+def test_each_env_of_a_forked_worker_gets_the_state():
+    env = under_way(gymnasium.make("Hopper-v5"))
+    action = env.action_space.sample()
+    with shmvec.Pool([lambda: env] * 2, num_workers=1, start_method="fork") as pool:
+        assert plain(pool.call("step", action)) == [plain(env.step(action))] * 2
+
+
+def test_an_env_that_cannot_leave_a_server_is_warned_of():
+    payload = ServerCodec().dumps(gymnasium.make("CartPole-v1").unwrapped)
+    with pytest.warns(UserWarning, match="a CartPoleEnv cannot leave its server"):
+        TrainerCodec().loads(payload)
