@@ -58,9 +58,11 @@ class Inputs:
 
     def check(self, spaces: Spaces) -> None:
         for reader in self._readers:
+            from shmvec.datasets.spaces import widened  # Only now, since it loads Minari.
+
             found = reader.observation_space, reader.action_space
             wanted = spaces.get(policy_id := _policy_of(reader[0], self._settings))
-            if wanted is None or not alike(found, wanted):
+            if wanted is None or not alike(map(widened, found), map(widened, wanted)):
                 raise DatasetError(
                     f"{reader.path} is for policy {policy_id!r} with the spaces {found}, but this set has "
                     f"{wanted or 'no such policy'}",

@@ -39,7 +39,7 @@ def test_a_dataset_is_read_and_replayed(name, today):
     assert repr(reader[0].obs) == repr(want[0].obs)  # In the same order of keys.
     assert reader.observation_space == DATASETS[name][0]().observation_space
     options = {"num_workers": 0, "fragment_length": 3, "shuffle_input": False}
-    with WorkerSet(None, DATASETS[name][1], input=reader, **options) as workers:
+    with WorkerSet(*DATASETS[name], input=reader, **options) as workers:
         assert_same_fragments(workers.sample(), want[:1])
 
 
