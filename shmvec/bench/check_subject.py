@@ -27,6 +27,7 @@ from shmvec.envs.block import EnvSpec
 from shmvec.envs.index import build_as
 from shmvec.envs.rewards import common_reward_space, reward_metadata
 from shmvec.errors import ShmvecError
+from shmvec.vector.versions import LEGACY
 
 # Gymnasium's advice on taste, and on how its checker is called.
 _IDLE_ADVICE = re.compile("is -?infinity|symmetric and normalized|from the unwrapped|env.seed to get")
@@ -210,15 +211,13 @@ class Subject:
 def _gymnasium_says(env: Any, has_mask: bool) -> dict[str, str]:
     """Each of its checker's messages, with a severity."""
     said, has_vectors = {}, _reward_space(env) is not None
+    # Since 1.0 it checks `close` on an env that it builds from the spec, which many wrappers do not allow.
+    opaque = any(layer.kwargs is None for layer in getattr(env.spec, "additional_wrappers", ()))
+    skips = {"skip_close_check": True} if opaque and not LEGACY else {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            # To check `close` it builds the env again from its spec, which many wrappers do not allow.
-            layers = getattr(env.spec, "additional_wrappers", ())
-            skip_close = any(layer.kwargs is None for layer in layers)
-            check_env(
-                LegalActions(env) if has_mask else env, skip_render_check=True, skip_close_check=skip_close
-            )
+            check_env(LegalActions(env) if has_mask else env, skip_render_check=True, **skips)
         except Exception as error:
             # A pool copies what an env returns, so reusing a buffer harms only other callers.
             said[str(error) or repr(error)] = WARNING if "share an object" in str(error) else ERROR

@@ -8,6 +8,7 @@ every contender carries the same layer: none has to stop its clock, which would 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from inspect import getattr_static
 from typing import Any
 
 import gymnasium as gym
@@ -37,11 +38,8 @@ def legal(space: Any, action: Any, mask: Any) -> Any:
     if mask is None:
         return action
     if isinstance(space, spaces.Discrete):
-        if not hasattr(mask, "__len__") or getattr(mask, "ndim", 1) == 0:
-            return action
-        if len(mask) != space.n and (mask := np.ravel(mask)).size != space.n:
-            return action
-        return _choose(action, int(space.start), mask)
+        flat = mask if type(mask) is np.ndarray and mask.ndim == 1 else np.ravel(mask)
+        return _choose(action, int(space.start), flat) if len(flat) == int(space.n) else action
     if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
         flat = np.hstack(list(mask)) if isinstance(mask, tuple | list) else np.ravel(mask)
         if flat.size != space.nvec.sum():
@@ -58,8 +56,8 @@ def legal(space: Any, action: Any, mask: Any) -> Any:
 def _choose(action: Any, start: int, mask: Any) -> Any:
     if mask[index := int(action) - start]:
         return action
-    allowed = np.asarray(mask).nonzero()[0]
-    return allowed[index % len(allowed)] + start if len(allowed) else action
+    allowed = mask.nonzero()[0]
+    return np.int64(allowed.item(index % len(allowed)) + start) if len(allowed) else action
 
 
 class LegalActions(gym.Wrapper[Any, Any, Any, Any]):
@@ -69,7 +67,7 @@ class LegalActions(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.has_seen_mask = False
         self._space, self._mask = env.action_space, None
-        self._has_method = access.has(env, _METHOD) and callable(access.get(env, _METHOD))
+        self._has_method = any(callable(getattr_static(x, _METHOD, None)) for x in access.layers(env))
 
     @property
     def spec(self) -> Any:  # type: ignore[override]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 import keyword
 import math
 import os
@@ -35,7 +36,7 @@ def parse_keywords(words: Iterable[str], flag: str) -> dict[str, Any]:
         try:
             keywords[key] = _parse(text)
         except ValueError as error:
-            as_text = shlex.quote(f"{key}:{text!r}")
+            as_text = shlex.quote(f"{key}:{json.dumps(text, ensure_ascii=False)}")
             raise BadUsage(f"{flag}: {key} is {text!r}: {error}. For text, write {as_text}") from None
     return keywords
 
