@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import sysconfig
 import traceback
 from pathlib import Path
 
 _OURS = f"{Path(__file__).parents[1]}/"
-_PYTHONS = f"{sysconfig.get_path('stdlib')}/"
+_PYTHONS = f"{Path(traceback.__file__).parent}/"
 
 
 def trace_of(error: BaseException) -> str:
