@@ -1,7 +1,10 @@
-"""Where pickles of release 0.1.0 look for a normaliser's statistics. Only unpickling imports this."""
+"""Where pickles of release 0.1.0 look for compiled envs and statistics. Only unpickling imports this."""
 
 import sys
 
-from shmvec.compiled import stats
+from shmvec.compiled import classic, env, rows, single, stats, trig
 
-sys.modules["shmvec.jit.stats"] = stats
+sys.modules |= {
+    module.__name__.replace(".compiled.", ".jit."): module
+    for module in (classic, env, rows, single, stats, trig)
+}

@@ -52,6 +52,16 @@ def test_a_set_takes_saved_weights_and_filters(old):
         assert_same((policy.theta, workers.get_filters()), (Linear().theta, old["filters"]))
 
 
+def test_compiled_envs_go_on():
+    """The file holds built-in envs by their ids, each after `reset(seed=0)`."""
+    envs = pickle.loads((PICKLE.parent / "files_0_1_0/compiled_envs.pickle").read_bytes())
+    assert len(envs) == 2
+    for env_id, env in envs.items():
+        (new := shmvec.CompiledEnv.builtin(env_id)()).reset(seed=0)
+        action = np.ones_like(new.action_space.sample())
+        assert_same((env.step(action), env.reset()), (new.step(action), new.reset()))
+
+
 def test_they_load_in_a_process_that_has_imported_nothing(tmp_path):
     source = f"""
         import pickle
