@@ -1,0 +1,86 @@
+"""A Sphinx extension that adds to the pages all that plain Markdown cannot say.
+
+That is the sidebar, a page for each public name, a page for each Python file that the manual links to, and a
+link wherever a public name stands in backticks.
+"""
+
+import inspect
+import re
+from pathlib import Path
+
+from docutils import nodes
+from sphinx import addnodes
+
+import shmvec
+from shmvec.workers.options import PoolOptions
+from tests.test_public_api import INTERNAL, public_members
+
+DOCS = Path(__file__).parents[1]
+GENERATED = DOCS / "generated"
+SOURCE_LINK = re.compile(r"\]\(\.\./([\w/]+\.py)\)")
+OPTIONS = f"{PoolOptions.__module__}.PoolOptions"
+
+
+def toctree(entries, *options):
+    return "\n".join(["", "```{toctree}", ":hidden:", *options, "", *entries, "```", ""])
+
+
+def class_page(name, cls):
+    """Members that shmvec defines, on whichever base class. Those of other libraries have their own manuals."""
+    members = [member for member, _ in public_members(cls) if member != "__init__"]
+    made_by_shmvec = "__init__" in INTERNAL.get(name, ()) or name == "Rollout"
+    text = f".. autoclass:: shmvec.{name}{'()' * made_by_shmvec}\n"
+    if members:
+        text += f"   :members: {', '.join(members)}\n   :special-members: __call__\n   :inherited-members:\n"
+        if "__call__" not in members:
+            text = text.replace("   :special-members: __call__\n", "")
+    if issubclass(cls, Exception):
+        text += "   :show-inheritance:\n"
+    return text
+
+
+def write_pages(app):
+    directives = {"PoolOptions": f".. autoclass:: {OPTIONS}()\n"}
+    for name in shmvec.__all__:
+        value = getattr(shmvec, name)
+        is_class = inspect.isclass(value)
+        directives[name] = class_page(name, value) if is_class else f".. autofunction:: shmvec.{name}\n"
+    pages = {f"{name}.rst": f"{name}\n{'=' * len(name)}\n\n{text}" for name, text in directives.items()}
+    for page in DOCS.glob("*.md"):
+        for path in SOURCE_LINK.findall(page.read_text()):
+            listing = f"```{{literalinclude}} /../{path}\n```\n"
+            pages[f"{path}.md"] = f"---\norphan: true\nnosearch: true\n---\n# `{path}`\n\n{listing}"
+    for stale in GENERATED.rglob("*.*"):
+        stale.unlink()
+    for path, text in pages.items():
+        (GENERATED / path).parent.mkdir(parents=True, exist_ok=True)
+        (GENERATED / path).write_text(text)
+
+
+def extend_page(app, docname, source):
+    source[0] = SOURCE_LINK.sub(r"](generated/\1.md)", source[0])
+    if docname == "index":
+        for caption, pages in app.config.navigation.items():
+            source[0] += toctree(pages, f":caption: {caption}")
+    elif docname == "api":
+        names = sorted([*shmvec.__all__, "PoolOptions"], key=str.lower)
+        source[0] += toctree(f"generated/{name}" for name in names)
+
+
+def link_names(app, doctree):
+    targets = {name: f"shmvec.{name}" for name in shmvec.__all__} | {"PoolOptions": OPTIONS}
+    for code in list(doctree.findall(nodes.literal)):
+        text = code.astext().removeprefix("shmvec.workers.options.").removeprefix("shmvec.")
+        name, dot, member = text.partition(".")
+        is_linked = isinstance(code.parent, nodes.reference | nodes.title | addnodes.pending_xref)
+        if name in targets and not is_linked:
+            target = targets[name] + dot + member
+            link = addnodes.pending_xref("", code.deepcopy(), refdomain="py", reftype="obj", reftarget=target)
+            code.replace_self(link)
+
+
+def setup(app):
+    app.add_config_value("navigation", {}, "env")
+    app.connect("builder-inited", write_pages)
+    app.connect("source-read", extend_page)
+    app.connect("doctree-read", link_names)
