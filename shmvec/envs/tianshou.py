@@ -18,16 +18,12 @@ from shmvec.errors import MismatchError
 
 #: The keys of an info that carry them.
 OBS, REWARD = "shmvec/obs", "shmvec/reward"
-#: With the info of `Seed`: what the env's `seed` returned.
-SEEDED = "shmvec/seeded"
+#: As a reset's options: do what Tianshou's `seed` does instead. The info has its result under this key.
+SEED = "shmvec/seed"
 #: A dict with this key stands where an array was taken out of an observation.
 _IN_RING = "shmvec/in ring"
 
 _ARRAY_SPACES = spaces.Box, spaces.MultiBinary, spaces.MultiDiscrete
-
-
-class Seed:
-    """As a reset's options: do what Tianshou's `seed` does, in place of a reset."""
 
 
 class TianshouEnv(Adapter):
@@ -44,11 +40,11 @@ class TianshouEnv(Adapter):
             )
         observed = _arrays_of(observed)
         acted = acted if isinstance(acted, (*_ARRAY_SPACES, spaces.Discrete)) else spaces.Space()
-        super().__init__(env, observed, acted, reward_space=None, _blank=_blank(observed))
+        super().__init__(env, observed, acted, _blank=_blank(observed))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        if isinstance(options, Seed):
-            return self._blank, {SEEDED: self._seed(seed)}
+        if options == SEED:
+            return self._blank, {SEED: self._seed(seed)}
         result = self.env.reset(**options or ({} if seed is None else {"seed": seed}))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise MismatchError(
@@ -57,11 +53,13 @@ class TianshouEnv(Adapter):
         return self._split(*result)
 
     def step(self, action: Any) -> Step:
-        result = self.env.step(action)
+        result, blank = self.env.step(action), self._blank
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
             raise bad_step(result) from None
+        if type(reward) is float and type(info) is dict and _is_like(obs, blank):
+            return result  # type: ignore[no-any-return]
         obs, info = self._split(obs, info)
         if not isinstance(reward, float):
             info = {**info, REWARD: np.array(reward) if isinstance(reward, list) else reward}
@@ -87,6 +85,11 @@ class TianshouEnv(Adapter):
             return method(seed)
         self.env.reset(seed=seed)
         return None
+
+
+def wrap(env: Any) -> TianshouEnv:
+    """A server's worker imports a function that it is sent, but not a class."""
+    return TianshouEnv(env)
 
 
 def build(factory: Callable[[], Any]) -> TianshouEnv:

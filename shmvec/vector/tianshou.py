@@ -11,7 +11,7 @@ from shmvec.buffers.columns import object_array
 from shmvec.buffers.records import Rows
 from shmvec.buffers.tree import Array, Tree, shape_of
 from shmvec.envs import tianshou as in_worker
-from shmvec.envs.tianshou import OBS, REWARD, SEEDED, TianshouEnv
+from shmvec.envs.tianshou import OBS, REWARD, SEED, TianshouEnv
 from shmvec.errors import UsageError
 from shmvec.stepping.first_ready import FirstReady
 from shmvec.stepping.owner import StepperOwner
@@ -79,6 +79,7 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
         self._gate = stepper.gate
         try:
             self._ready = FirstReady(stepper, self.wait_num if timeout is None else 1)
+            #: That of the latest rewards. A restart is reported with zeros of it.
             (self._reward_shape,) = self._apply(in_worker.reward_shape, (), 0)
         except BaseException:
             stepper.close()
@@ -111,7 +112,8 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
             Observations and infos, as from `step`. The infos have no "env_id".
         """
         selection = self._select(env_id)
-        seeds = [kwargs.get("seed")] * len(self._ids(selection))
+        seed = kwargs.get("seed")
+        seeds = None if seed is None else [seed] * len(self._ids(selection))
         obs, *_, infos = self._reset(seeds, kwargs or None, selection)
         return _observations(obs, infos), object_array(infos)
 
@@ -136,7 +138,8 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
         if action is None:
             raise UsageError("action is None; step can fetch without actions only with wait_num or timeout")
         selection = self._select(id)
-        return self._translate(self._stepper.step(self._as_batch(action), selection), self._ids(selection))
+        result, env_ids = self._stepper.step(self._as_batch(action), selection), self._ids(selection)
+        return self._translate(result, id if isinstance(id, np.ndarray) and id.ndim else env_ids.tolist())
 
     @exclusive
     def seed(self, seed: int | Sequence[int | None] | None = None) -> list[Any]:
@@ -148,7 +151,7 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
         Returns:
             A list of what each env's `seed` returned; None for an env that has none.
         """
-        return [info[SEEDED] for info in self._reset(seed, in_worker.Seed(), None)[-1]]
+        return [info[SEED] for info in self._reset(seed, SEED, None)[-1]]
 
     def get_env_attr(self, key: str, id: EnvIds = None) -> list[Any]:
         """A list with a copy of each env's attribute, from the outermost wrapper that has it, or else None.
@@ -185,15 +188,15 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
         while not (ready.wait(wanted, timeout) or ready.wait(1, 0)):
             pass
         batch = ready.take(self.env_num)
-        return self._translate(batch[:5], batch.env_ids)
+        return self._translate(batch[:5], batch.env_ids.tolist())
 
     def _reset(self, seed: Any, options: Any, selection: Selection | None) -> Result:
         self._ready.discard(seed, options, selection)
         return self._stepper.reset(seed, options, selection)
 
-    def _translate(self, result: Result, env_ids: Array) -> Step:
+    def _translate(self, result: Result, env_ids: Iterable[Any]) -> Step:
         obs, rewards, terminated, truncated, infos = result
-        for info, env in zip(infos, env_ids.tolist(), strict=True):
+        for info, env in zip(infos, env_ids, strict=True):
             info["env_id"] = env
         return (
             _observations(obs, infos),
@@ -204,14 +207,14 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
         )
 
     def _rewards(self, floats: Array, infos: list[dict[Any, Any]]) -> Array:
-        own = {row: info.pop(REWARD) for row, info in enumerate(infos) if REWARD in info}
-        if own:
-            self._reward_shape = np.shape(next(iter(own.values())))
-        elif not self._reward_shape:
+        if not (self._reward_shape or any([REWARD in info for info in infos])):  # noqa: C419
             return floats
-        zeros = np.zeros(self._reward_shape)
-        restarted = {row: zeros for row, info in enumerate(infos) if info.get("restarted") is True}
-        return np.array([*(dict(enumerate(floats)) | restarted | own).values()])
+        each = [
+            None if info.get("restarted") is True else info.pop(REWARD, reward)
+            for reward, info in zip(floats, infos, strict=True)
+        ]
+        self._reward_shape = next((np.shape(x) for x in each if x is not None), self._reward_shape)
+        return np.array([np.zeros(self._reward_shape) if x is None else x for x in each])
 
     def _as_batch(self, action: Any) -> Any:
         """Actions that are no arrays go to their envs as they are, such as the rows of Tianshou's `Batch`."""
@@ -242,7 +245,7 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
 def _start(envs: list[Factory] | Supervision, options: Mapping[str, Any]) -> Stepper:
     settings: dict[str, Any] = {"autoreset_mode": "Disabled", "read_infos": _read_infos, "equal_spaces": ()}
     if isinstance(envs, Supervision):
-        return wrapping_stepper(envs, TianshouEnv, options, **settings)
+        return wrapping_stepper(envs, in_worker.wrap, options, **settings)
     supervisor = Supervisor([functools.partial(in_worker.build, fn) for fn in envs], Options.parse(options))
     try:
         _replace_unlike(supervisor, "action_space", spaces.Space())

@@ -61,7 +61,7 @@ def assert_same_steps(ours, dummy, steps=8):
         list(x) for x in want[0] if isinstance(x, dict)
     ]
     for step in range(steps):
-        ids = [None, [2, 0], [0, 1, 2], 1][step % 4]
+        ids = [None, [2, 0], np.arange(3), 1][step % 4]
         actions = rng.integers(2, size=len(ours) if ids is None else np.size(ids))
         assert_same(got := ours.step(actions, ids), dummy.step(actions, ids))
         if ended := [info["env_id"] for info in got[4][got[2] | got[3]]]:
