@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> int:
     rows, all_met, cores = [], True, linux.usable_cores()
     for name in args.envs or ENVS:
         result, seconds = tune(ENVS[name], args.tune)
-        chosen = Setting(*(result["best"][field] for field in Setting._fields))
+        chosen = Setting(*(result["best"][field] for field in ("num_envs", "num_workers", "batch_size")))
         grid = Grid(halvings(result["max_envs"], cores), cores)
         rates = sweep(ENVS[name], chosen, grid.settings, args.rounds, args.slice)
         best, share = judge(rates, chosen)
