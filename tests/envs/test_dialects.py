@@ -135,12 +135,12 @@ def test_what_fits_no_dialect_is_told_why(thing, message):
     [
         (Box(0, 255, (2, 2), np.uint8), spaces.Box(0, 255, (2, 2), np.uint8)),
         (SimpleNamespace(n=17), spaces.Discrete(17)),
-        (specs.DiscreteArray(4), spaces.Discrete(4)),
+        (specs.DiscreteArray(4), spaces.Discrete(4, dtype=np.int32)),
         (specs.Array((), np.float32), spaces.Box(-np.inf, np.inf, (), np.float32)),
         (specs.Array((1,), np.uint64), spaces.Box(0, 2**64 - 1, (1,), np.uint64)),
         (specs.Array((2,), bool), spaces.Box(0, 1, (2,), bool)),
         (specs.BoundedArray((2,), float, -1, [1, 2]), spaces.Box(-1, np.array([1.0, 2.0]), (2,), float)),
-        ([specs.DiscreteArray(2)], spaces.Tuple([spaces.Discrete(2)])),
+        ([specs.DiscreteArray(2)], spaces.Tuple([spaces.Discrete(2, dtype=np.int32)])),
     ],
 )
 def test_spaces_convert(foreign, native):
