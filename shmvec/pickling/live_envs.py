@@ -61,9 +61,8 @@ def deepcopy(value: Any, memo: dict[int, Any] | None = None) -> Any:
     """`copy.deepcopy`, but the envs in `value` keep their state."""
     memo = {} if memo is None else memo
     result, carrier = copy.deepcopy(value, memo), Carrier()
-    for original in reversed(
-        memo.get(id(memo), ())
-    ):  # All that it has copied, with wrappers after their env.
+    copied = memo.get(id(memo), ())  # The originals, with wrappers after their env.
+    for original in reversed(copied):
         if captured := carrier.capture(original):
             _restore(memo[id(original)], captured.restore, captured.refusal)
     return result

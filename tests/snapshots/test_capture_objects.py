@@ -18,11 +18,9 @@ import gymnasium
 import numpy as np
 import pygame
 import pytest
-import torch
 from gymnasium import wrappers
 from hypothesis import given
 from hypothesis import strategies as st
-from stable_baselines3.common.monitor import Monitor
 
 import shmvec
 from shmvec.envs import snapshots
@@ -175,7 +173,9 @@ def test_arrays_that_share_memory_still_do(cuts):
     assert [view.tolist() for view in target.views] == [view.tolist() for view in source.views]
 
 
-def test_records_and_tensors_that_view_an_array_still_do():
+def test_records_and_torch_tensors_that_view_an_array_still_do():
+    import torch  # The run under the newest Python has none, and leaves this test out.
+
     table, grid = np.zeros(2, [("x", float)]), np.zeros(4)
     env = copied(holding(table=table, row=table[1], grid=grid, tensor=torch.from_numpy(grid)[2:]))
     env.row["x"] = 1
@@ -244,7 +244,9 @@ def test_a_sprite_that_the_target_lacks_brings_its_image():
     assert arrived.image.get_at((1, 1)) == pygame.Color("red") and arrived.rect == sprite.rect
 
 
-def test_a_monitor_goes_on_writing_to_its_own_file(tmp_path):
+def test_sb3s_monitor_goes_on_writing_to_its_own_file(tmp_path):
+    from stable_baselines3.common.monitor import Monitor
+
     source, target = (Monitor(wrappers.TimeLimit(Walk(), 5), str(tmp_path / name)) for name in "ab")
     source.reset()
     play(source, 3)

@@ -20,7 +20,10 @@ class _Set(ctypes.Structure):
 
     @classmethod
     def of(cls, value: Any) -> "_Set":
-        return cls.from_address(id(value) + object.__basicsize__)
+        header = cls.from_address(id(value) + object.__basicsize__)
+        if not header.used == len(value) <= header.fill <= header.mask or (header.mask + 1).bit_count() != 1:
+            raise TypeError("this Python lays out its sets in an unknown way; use a list or a dict")
+        return header
 
     def entries(self) -> NDArray[np.intp]:
         """The table itself: the address and the hash of each key. An unused entry is all zero."""
@@ -68,11 +71,10 @@ def frozen(members: list[Any], layout: Layout) -> frozenset[Any]:
 def _arrange(value: Any, members: list[Any], layout: Layout) -> None:
     """Move the members to their old slots, unless their hashes differ, as those of addresses do."""
     header = _Set.of(value)
-    if (header.mask + 1, header.used) == (layout.size, len(members)) and [
-        *map(hash, members)
-    ] == layout.hashes:
-        entries = header.entries()
+    fits = (header.mask + 1, header.used) == (layout.size, len(members))
+    if fits and [*map(hash, members)] == layout.hashes:
+        entries, dummy = header.entries(), ctypes.c_ssize_t.in_dll(ctypes.pythonapi, "_PySet_Dummy").value
         entries[:] = 0
         entries[layout.slots, 0], entries[layout.slots, 1] = [*map(id, members)], layout.hashes
-        entries[layout.deleted] = ctypes.c_ssize_t.in_dll(ctypes.pythonapi, "_PySet_Dummy").value, _DELETED
+        entries[layout.deleted] = dummy, _DELETED
         header.fill, header.finger = len(members) + len(layout.deleted), layout.finger
