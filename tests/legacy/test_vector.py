@@ -31,7 +31,7 @@ def test_these_are_the_old_versions():
 
 
 def test_every_module_imports_unless_it_needs_an_extra():
-    extras = {"h5py", "matplotlib", "minari", "pettingzoo", "ray", "stable_baselines3", "torch"}
+    extras = {"h5py", "matplotlib", "minari", "pettingzoo", "ray", "stable_baselines3", "tianshou", "torch"}
     imported = []
     for module in pkgutil.walk_packages(shmvec.__path__, "shmvec."):
         if module.name != "shmvec.__main__":
