@@ -30,11 +30,14 @@ def torch_policy(
     that are not finite, probabilities that do not sum to 1 and negative deviations are a `ValueError`.
 
     Args:
-        module: Gets a batch of one observation, in the dtype of its first float parameter, and returns a
-            tensor. A tuple of tensors counts as their columns side by side.
+        module: Gets a batch of one observation, unscaled, in the dtype of its first float parameter. Signed
+            integers stay integers if it has an `nn.Embedding`. A Dict or Tuple observation becomes a dict or
+            tuple of tensors. It returns a tensor, or a tuple of them, which counts as their columns side by
+            side.
         outputs: "probabilities" or "logits" of the actions 0, 1, ..., for an int action. Or "gaussian": d
             means and then d standard deviations, for an action [d], which is not clipped.
-        columns: A slice or a list of the outputs to use; None for all.
+        columns: A slice or a list of the outputs to use, for a module that also gives a value estimate, say.
+            None is all.
         deterministic: Take the likeliest action.
     """
     if not is_torch_module(module):

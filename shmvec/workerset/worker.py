@@ -96,7 +96,8 @@ class Worker:
     def get_weights(self, policies: Iterable[Hashable] | None = None) -> dict[Hashable, Any]:
         """A copy of the weights, as `{policy_id: weights}`.
 
-        A policy's weights are what its own `get_weights` returns, or else its arrays and tensors by name.
+        A policy's weights are what its own `get_weights` returns, or else its arrays and tensors by name. The
+        plain values that a sync also carries are left out.
 
         Args:
             policies: A list of policy ids; None for all.
@@ -105,7 +106,11 @@ class Worker:
         return {policy_id: policy_weights.get_weights(self.policies[policy_id]) for policy_id in ids}
 
     def set_weights(self, weights: Mapping[Hashable, Any], version: int | None = None) -> None:
-        """Write weights into this worker's policies, in place where that is possible.
+        """Write weights into this worker's policies.
+
+        Tensors and writable arrays are written in place. JAX arrays and read-only arrays are replaced, in any
+        pytree, and `weights` may also leave all of those out. A `jax.jit` function is traced again when a
+        value that it closes over has changed.
 
         Args:
             weights: In the form of `get_weights`, for some or all policies. Weights whose names, shapes or

@@ -32,19 +32,30 @@ class WorkerSet:
 
     An exception from an env, a policy or a function is raised in the caller, and the worker lives on. A
     worker that dies or hangs is replaced while `max_restarts` allows, and the call runs again; after that the
-    call raises `WorkerDiedError` or `EnvTimeoutError`.
+    call raises `WorkerDiedError`, or `EnvTimeoutError` with the stack of the hung worker. After
+    `ray.shutdown()`, a call that needs a Ray actor is a `UsageError`.
 
     Args:
-        env_creator: `env_creator(context)` builds one env, or a PettingZoo parallel env, from an
-            `EnvContext`. It may be None with `num_workers=0` and an `input` that needs no envs.
-        policies: One policy, whose id is "default", or a dict of them by id. A policy takes observations [n,
-            ...], and returns actions [n, ...] or `(actions, {name: array})`. A class, or a function with two
-            required arguments, is called in each worker with `(observation_space, action_space)` to build
-            one.
+        env_creator: `env_creator(context)` builds one env, of any supported API or a PettingZoo parallel env,
+            from an `EnvContext`. In it, `env_index()` is `worker_index * envs_per_worker + vector_index`. It
+            may be None with `num_workers=0` and an `input` that needs no envs; the spaces then come from the
+            datasets.
+        policies: One policy, whose id is "default", or a dict of them by id. A policy takes a batch of
+            observations, with a row for each env and agent that is to act. It returns a batch of actions,
+            which are stored in their space's dtype, or `(actions, {name: array})` with extras, which may be
+            nested in dicts. A class, or a function with two required arguments, is called in each worker with
+            `(observation_space, action_space)` to build one. Any other callable is the local worker's policy
+            itself, and is copied to the others. A torch module gets tensors on its device, under `no_grad`:
+            floats in its own dtype, and integers as they are. What `torch_policy` returns costs a forward
+            pass for each row. A copy of a function from `torch.compile` runs uncompiled, so compile it where
+            the policy is built.
         context: Whether each policy is called as `policy(obs, ctx)`, with a `PolicyContext`, for recurrent
-            state and action masks. Its `env_ids` are `vector_index`, or with A possible agents `vector_index
-            * A` plus the agent's index. Extras may then hold tuples, such as `(h, c)`, and only a class or a
-            `functools.partial` of one builds a policy.
+            state and action masks. Its `env_ids` are `vector_index`, or with A possible agents
+            `vector_index * A` plus the agent's index, so a worker's state needs `envs_per_worker * A` rows.
+            `is_first` and `infos` are the agent's own. A torch module gets `ctx` as it is, and what
+            `torch_policy` returns is refused. With `context`, only a class or a `functools.partial` of one
+            builds a policy, and a tuple in the extras, such as `(h, c)`, holds several batches. Without, a
+            tuple is one batch, with an entry for each row.
         num_workers: How many remote workers. With 0 the local worker samples.
         backend: "local" for processes on this machine, or "ray" for Ray actors.
         seed: An integer from 0. None draws one, which the attribute then holds.
@@ -52,9 +63,10 @@ class WorkerSet:
         validate_env: `validate_env(env)` runs once, on the first env of the first worker that samples, and
             raises to refuse it.
         envs_per_worker: They step together, with one call of each policy for all.
-        env_processes: Gives each worker this many processes to step its envs. With 0 it steps them itself.
+        env_processes: Gives each worker this many processes, on its own node, to step its envs. With 0 it
+            steps them itself.
         local_env: Build the local worker's envs at the start although there are remote workers. Otherwise it
-            builds them only if it has to sample.
+            takes the spaces from a remote one, and builds envs only if it has to sample.
         fragment_length: Steps of each env in a sample.
         batch_mode: "truncate_episodes" stops after `fragment_length` steps. With "complete_episodes" each env
             goes on to the end of the episode that it is in by then.
@@ -65,32 +77,49 @@ class WorkerSet:
         rescale_actions: Map [-1, 1] onto the bounds of each float Box. Elements that lack a bound are
             unchanged.
         observation_filter: "mean_std" standardises each Box of an observation and clips it to ±10, with
-            statistics for each policy that are merged across workers.
+            statistics for each policy. The result is float32, or float64 if the Box is. Policies, fragments
+            and datasets all get filtered observations; for an env of your own, use `Worker.filter_obs`. Each
+            worker begins a sample from the merged statistics, updates them at each step, and returns what it
+            added. So every observation counts once, even if a function of yours does the sampling. One that
+            is not finite is a `ValueError` that names the env.
         callbacks: A dict of functions, an object with such methods, or a class that each worker instantiates.
-            `on_episode_start`, `on_episode_step` and `on_episode_end` take `(worker, episode)`, with an
-            `EpisodeRecord`. `postprocess_fragment(worker, fragment)` may return a replacement, and
-            `on_sample_end(worker, fragments)` runs last. All run in the worker that samples.
+            All run in the worker that samples. Three take `(worker, episode)`, with the `EpisodeRecord` that
+            `finished_episodes` later returns: `on_episode_start` before the first action, `on_episode_step`
+            after each step, and `on_episode_end` after the last, when the env has already been reset.
+            `postprocess_fragment(worker, fragment)` changes each fragment in place or returns another, and
+            `on_sample_end(worker, fragments)` runs last.
         video_folder: Record each worker's first env in `video_folder/worker-INDEX`, on that worker's node. It
             needs moviepy, and an env with `render_mode="rgb_array"`.
         video_every: Record one episode in this many, from the first on.
-        policy_mapping_fn: `policy_mapping_fn(agent_id)` gives the id of that agent's policy. By default a
-            sole policy plays every agent; of several, each plays the agent with its id.
-        episode_mapping_fn: `episode_mapping_fn(worker, episode)` runs in the worker before each episode, and
-            returns `{agent_id: policy_id}` for it. An agent that it leaves out keeps its usual policy.
+        policy_mapping_fn: `policy_mapping_fn(agent_id)` gives the id of that agent's policy. The agent of a
+            single-agent env is None. By default a sole policy plays every agent; of several, each plays the
+            agent with its id. Where agents have different spaces, a policy gets those of its agent. One that
+            has no agent must then be passed ready-built, and rules out `output` and `observation_filter`.
+        episode_mapping_fn: `episode_mapping_fn(worker, episode)` runs in the worker before each episode and
+            its `on_episode_start`, and returns `{agent_id: policy_id}` for it. An agent that it leaves out
+            keeps its usual policy.
         policies_to_train: The ids for `trainable_policies` and `foreach_trainable_policy`; None for all.
-        input: Where `sample` gets fragments: "sampler" for the envs; a dataset's path, or a list of paths; a
-            function or an iterator that gives fragments; or a dict from any of these to weights, from which
-            each call draws one.
+        input: Where `sample` gets fragments. "sampler" is the envs. A dataset's path, a folder of datasets, a
+            `DatasetReader` or a list of these gives their episodes without end: as many fragments as there
+            are envs, of `fragment_length` steps or of whole episodes. A set with one policy takes any episode
+            as that policy's. A function with no arguments, or an iterator, gives a `Fragment` or a list of
+            them. From a dict of any of these to weights, each call draws one in proportion to its weight.
         shuffle_input: Read a dataset's episodes in an order that comes from `seed`, not in that of writing.
-        output: A folder in which `sample` writes finished episodes as a Minari dataset; with several
-            policies, one for each, in `output/POLICY_ID-v0`. What came from `input` is not written.
+        output: A folder in which `sample` writes finished episodes as a Minari dataset. With several
+            policies each has one, in `output/POLICY_ID-v0`, whose episodes are those of single agents. What
+            came from `input` is not written.
         output_infos: Whether infos are written too.
-        worker_resources: What each Ray actor reserves, by default `{"CPU": 1}`: a dict, or a function from
-            the worker's index to one. The local backend reserves nothing.
+        worker_resources: What each Ray actor reserves: a dict of "CPU", "GPU", "memory" and custom resources,
+            by default `{"CPU": 1}`, or a function from the worker's index to one. A worker waits up to
+            `start_timeout` for them. With `env_processes=k`, reserve k CPUs. A worker that reserves a GPU
+            sees only that one, so build its policy with a class or function that moves it there. In a private
+            cluster, workers reserve no CPU and cannot reserve TPUs. The local backend reserves nothing.
         **options: Those of `shmvec.workers.options.PoolOptions`, for the remote workers, except
-            `start_method`, `pin_workers`, `caller_steps` and `restart`. `step_timeout` covers one step of all
-            a worker's envs with the policy's call, or one function of yours. On Ray, `max_restarts` has no
-            limit by default.
+            `start_method`, `pin_workers`, `caller_steps` and `restart`. `accelerate` holds for the local
+            worker too. `step_timeout` covers one step of all a worker's envs with the policy's call, or one
+            function of yours, and `start_timeout` covers building all its envs and compiling the filter.
+            `worker_init` and a function for `worker_environ` get the worker's index, from 1; `worker_init(0)`
+            runs if the local worker builds envs. On Ray, `max_restarts` has no limit by default.
     """
 
     def __init__(
@@ -207,8 +236,19 @@ class WorkerSet:
     def sample(self, *, first_ready: bool = False) -> list[Fragment]:
         """The next fragments of every remote worker, or of the local one if there is none, or of `input`.
 
+        `fragment_length` counts env steps, and each agent has a row for each step in which it acted.
+
         If the call raises or is interrupted, what the remote workers have sampled comes with the next call.
-        After Ctrl-C, the local worker finishes its step, and goes on from there in the next call.
+
+        After Ctrl-C, the local worker finishes its step and then raises, and the next call completes the same
+        sample. If that step takes 3 s more, or a second Ctrl-C comes, it raises at once and keeps the steps
+        before that one. If the envs were in the middle of the step, or with `context` the policies, their
+        episodes end as truncated, and new ones with new seeds fill the sample. A second Ctrl-C inside
+        shmvec's own bookkeeping, `postprocess_fragment` or `on_sample_end` drops the sample.
+
+        If writing to `output` fails or is interrupted, the next call writes the same fragments, once, and
+        returns them; `stop` writes them too. If the dataset refuses them, for an info that it cannot store,
+        say, this call raises, and the next returns them unwritten.
 
         Args:
             first_ready: Return as soon as a worker is done. The others go on, and a later call returns their
@@ -240,9 +280,30 @@ class WorkerSet:
     def sync_weights(self, policies: Iterable[Hashable] | None = None) -> int:
         """Send the local policies' weights, and their plain values that have changed, to the remote workers.
 
-        A worker that is in the middle of a sample takes them afterwards, and is not waited for. A changed
-        value that cannot be sent gives a `RuntimeWarning`. For a policy with its own `get_weights` and
-        `set_weights`, only those count.
+        A worker that is in the middle of a sample takes them afterwards, and is not waited for. For a policy
+        with its own `get_weights` and `set_weights`, only those count. For any other:
+
+        - Weights are the tensors, numpy arrays and JAX arrays that it can reach, by name. Those of a torch
+          module are its `state_dict`.
+        - Plain values are numbers, strings, enums and None in attributes, dicts, closures and the globals of
+          your own code. Floats go out with the initial weights. After that a value goes out only when it has
+          changed in the local policy, so one that you set on a single worker stays until then.
+
+        These are not synced, and the first sync that finds one changed names it in a `RuntimeWarning`:
+
+        - plain values in lists, in tuples, and in the objects of libraries other than torch modules;
+        - a torch module's arrays and tensors that are not in its `state_dict`;
+        - sets, bytes, the keys of a dict, and a function or an object of another class that takes the place
+          of a value;
+        - arrays that the policy gets from a `functools.cache` each time it is called.
+
+        JAX keys, which include any JAX array of uint32 pairs, are neither synced nor reseeded, and the first
+        sync that finds one warns of it. Make the key where the policy acts, as in
+        `jax.random.key(np.random.randint(2**31))`. Each copy also keeps its own random generators and the
+        private attributes of library objects, with no warning.
+
+        An attribute or key that a worker's copy lacks is a `ValueError` for a weight, and a `RuntimeWarning`
+        in the worker for a plain value.
 
         Args:
             policies: A list of policy ids; None for all.
@@ -284,6 +345,9 @@ class WorkerSet:
     @exclusive
     def foreach_worker(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Run a function in every worker at the same time, and list the results, the local worker's first.
+
+        If it raises in the local worker, the remote workers still run it. What it samples there is counted
+        during the next call.
 
         Args:
             function: Called as `function(worker, *args)`, with the `Worker` in its own process.
@@ -369,10 +433,10 @@ class WorkerSet:
         """Counters since construction, which stay readable after `stop`.
 
         Returns:
-            A new dict with "steps", "restarts", "weights_version", "episodes_written", "accelerated" (the
-                sorted class names of the accelerated layers of all envs) and "workers". That is a list with a
-                dict for each remote worker there has been, of its "index", "pid", "steps", "restarts" and
-                "weights_sent".
+            A new dict with "steps", "restarts", "weights_version", "episodes_written" (those on the disk),
+                "accelerated" (the sorted class names of the accelerated layers of all envs) and "workers".
+                That is a list with a dict for each remote worker there has been, of its "index", "pid",
+                "steps", "restarts" and "weights_sent".
         """
         workers = [worker._stats() for worker in self._remote.everyone]
         return {
@@ -385,9 +449,10 @@ class WorkerSet:
         }
 
     def stop(self) -> None:
-        """Finish the datasets, close the envs and end the workers. One that does not stop in time is killed.
+        """Finish the datasets, close the envs and end the workers.
 
-        It can be repeated, and fragments stay valid. `close` is another name for it.
+        Each env has `close_timeout` to close, and a worker that stays in its call for 3 s is killed. It can
+        be repeated, and fragments stay valid. `close` is another name for it.
         """
         self._gate[1].refusal = "the WorkerSet is stopped"
         atexit.unregister(self._finalizer)

@@ -1,6 +1,7 @@
 """Exact, faster methods for the stock wrappers and envs in a stack.
 
-To add a family of layers, write a file in this folder and give it a line in `FAMILIES`:
+To add a family of layers, first profile a real stack, and pick a layer that costs time. Then write a file in
+this folder and give it a line in `FAMILIES`:
 
     ORDER = Known("gymnasium.wrappers.common:OrderEnforcing", ["step", "gymnasium.core:Wrapper.step"], [])
 
@@ -17,7 +18,10 @@ To add a family of layers, write a file in this folder and give it a line in `FA
    `Known.matches` tells which of them are stock.
 3. A fast method reads the layer's state on every call, and adds no attribute. For any input that it does not
    expect, it calls the class's method before it has changed anything, so errors are the same too.
-4. Test it with `tests/accelerate/harness.py`. The first failure gives the digest to put in `Known`.
+4. Compare it with the stock layer by `Twins` in `tests/accelerate/harness.py`, which checks results,
+   exceptions, warnings, state and shared memory. The first failure gives the digest to put in `Known`.
+
+To cover a new upstream version, read what changed, add its digest, and run the tests with that version.
 """
 
 import functools
