@@ -87,11 +87,6 @@ class TianshouEnv(Adapter):
         return None
 
 
-def wrap(env: Any) -> TianshouEnv:
-    """A server's worker imports a function that it is sent, but not a class."""
-    return TianshouEnv(env)
-
-
 def build(factory: Callable[[], Any]) -> TianshouEnv:
     return TianshouEnv(factory())
 

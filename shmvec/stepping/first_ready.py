@@ -18,7 +18,7 @@ _Entry = tuple[StepTicket, Array, int]
 
 _SMALL_BATCH = 4  # Up to this size, each env has an order of its own, whatever that costs.
 _CHEAP_NS = 50_000  # A worker whose envs step this fast gains less from a second order than that costs.
-_ORDER_NS = 250_000  # Beyond two, an order should hold this much work, so that its own cost is a few percent.
+_ORDER_NS = 2_500_000  # Beyond two, an order should hold this much work: each wakes the caller for a spin.
 _MOST_PIECES = 32
 _ORDERS_PER_ESTIMATE = 256  # For each worker.
 _NO_ENVS = np.zeros(0, np.int64)

@@ -181,7 +181,7 @@ class Pool(EnvOwner, StateOwner):
         """Wait for the envs that are ready first. Ready envs come in the order of sending.
 
         A worker steps its envs one after another. With a `batch_size` of up to 4, each is ready as soon as it
-        has stepped. With a larger one, cheap envs of one worker become ready in groups.
+        has stepped. With a larger one, a worker's envs become ready in groups of a few milliseconds' work.
 
         Args:
             timeout: Seconds to wait; None for no limit.

@@ -19,11 +19,10 @@ from shmvec.stepping.pool import EnvIds
 from shmvec.stepping.results import Result, Tables
 from shmvec.stepping.selection import Selection
 from shmvec.stepping.stepper import Stepper
-from shmvec.vector.wrapping import wrapping_stepper
 from shmvec.workers.factories import Factory, check_factories
 from shmvec.workers.gate import exclusive
 from shmvec.workers.options import Options, PoolOptions, check_integer, check_seconds
-from shmvec.workers.supervisor import Supervision, Supervisor
+from shmvec.workers.supervisor import Supervisor
 
 try:
     from tianshou.env import BaseVectorEnv
@@ -67,8 +66,8 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
         **options: Unpack[PoolOptions],
     ) -> None:
         # The constructor of the base class would start workers of its own.
-        envs = env_fns if isinstance(env_fns, Supervision) else check_factories(env_fns)
-        self.env_num = len(envs if isinstance(envs, list) else envs.specs)
+        envs = check_factories(env_fns)
+        self.env_num = len(envs)
         self.wait_num = check_integer("wait_num", wait_num or self.env_num, 1, self.env_num)
         check_seconds("timeout", timeout)
         self.timeout = timeout
@@ -242,15 +241,14 @@ class TianshouVecEnv(StepperOwner, BaseVectorEnv):
         return self._ready.pending().tolist()  # type: ignore[no-any-return]
 
 
-def _start(envs: list[Factory] | Supervision, options: Mapping[str, Any]) -> Stepper:
-    settings: dict[str, Any] = {"autoreset_mode": "Disabled", "read_infos": _read_infos, "equal_spaces": ()}
-    if isinstance(envs, Supervision):
-        return wrapping_stepper(envs, in_worker.wrap, options, **settings)
+def _start(envs: list[Factory], options: Mapping[str, Any]) -> Stepper:
     supervisor = Supervisor([functools.partial(in_worker.build, fn) for fn in envs], Options.parse(options))
     try:
         _replace_unlike(supervisor, "action_space", spaces.Space())
         leave_ring = _replace_unlike(supervisor, "observation_space", spaces.Dict())
-        stepper = Stepper(supervisor, options, **settings)
+        stepper = Stepper(
+            supervisor, options, autoreset_mode="Disabled", read_infos=_read_infos, equal_spaces=()
+        )
         if leave_ring:
             stepper.calls.apply(TianshouEnv.leave_ring, [()] * len(envs), key=TianshouEnv.leave_ring)
     except BaseException:

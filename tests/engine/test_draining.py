@@ -101,7 +101,7 @@ def test_a_finished_env_does_not_wait_for_the_one_that_steps_after_it(tmp_path, 
         assert [env for batch in drain(pool) for env in batch.env_ids] == [3, 4, 5, 6, 7]
 
 
-@pytest.mark.parametrize(("size", "seconds", "orders"), [(16, 0, 1), (8, 0.0005, 16)])
+@pytest.mark.parametrize(("size", "seconds", "orders"), [(16, 0, 1), (8, 0.003, 16)])
 def test_orders_are_few_in_lockstep_and_many_for_slow_envs(size, seconds, orders):
     fns = counters(16, on_step=lambda env: time.sleep(seconds))
     with shmvec.Pool(fns, batch_size=size, num_workers=0) as pool:
