@@ -195,7 +195,8 @@ class Normalizer:
             frozen: Whether the result is frozen. None keeps the saved setting.
         """
         try:
-            normalizer = cls._restore(json.loads(Path(path).read_bytes()), from_file=True)
+            state = json.loads(Path(path).read_bytes(), parse_float=_number)
+            normalizer = cls._restore(state, from_file=True)
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ValueError(f"{path} is not a saved normaliser, or is damaged: {error}") from None
         except ValueError as error:
@@ -203,6 +204,11 @@ class Normalizer:
         if frozen is not None:
             normalizer.frozen = frozen
         return normalizer
+
+
+def _number(text: str) -> float:
+    """Some programs write every number with a point, counts and shapes too."""
+    return int(text[:-2]) if text.endswith(".0") and text != "-0.0" else float(text)
 
 
 def _stored_checksum(state: Mapping[str, Any]) -> str | None:

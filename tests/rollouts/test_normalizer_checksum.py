@@ -66,8 +66,9 @@ def test_a_file_that_was_only_reformatted_or_annotated_loads(encoding, tmp_path)
     (normalizer := Normalizer.from_state_dict(state)).save(path := tmp_path / "n.json")
     text = json.dumps(json.loads(path.read_text()) | {"commit": "ab12" * 10}, indent="\t", sort_keys=True)
     text = re.sub(r"(\d)\.0\b", r"\1", text.replace("-0.0", "0")).replace("2.5", "25e-1")
-    path.write_text(text, encoding, newline="\r\n")
-    assert Normalizer.load(path).state_dict() == normalizer.state_dict()
+    for version in text, json.dumps(json.loads(text, parse_int=float)):
+        path.write_text(version, encoding, newline="\r\n")
+        assert Normalizer.load(path).state_dict() == normalizer.state_dict()
 
 
 def test_an_edited_state_dict_loads_with_a_warning_until_its_checksum_is_deleted(saved, recwarn):
