@@ -5,11 +5,12 @@ from pathlib import Path
 
 import shmvec
 
-sys.path.insert(0, str(Path(__file__).parent / "_site"))
+DOCS = Path(__file__).parent
+sys.path[:0] = [str(DOCS / "_site"), str(DOCS.parent)]  # For our extensions, and the tests' list of members.
 
 project = "shmvec"
 release = shmvec.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "reference"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "docstrings", "pages"]
 exclude_patterns = ["_site"]
 
 #: The sidebar. A page that is missing here fails the build.
@@ -30,9 +31,8 @@ smartquotes = False
 autodoc_member_order = "groupwise"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # The docstrings give shapes and dtypes, which the annotations cannot.
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
 napoleon_use_param = False
-napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"

@@ -25,18 +25,16 @@ def toctree(entries, *options):
     return "\n".join(["", "```{toctree}", ":hidden:", *options, "", *entries, "```", ""])
 
 
-def class_page(name, cls):
-    """Members that shmvec defines, on whichever base class. Those of other libraries have their own manuals."""
+def autoclass(name, cls):
+    """With the members that shmvec defines, on whichever base class."""
     members = [member for member, _ in public_members(cls) if member != "__init__"]
-    made_by_shmvec = "__init__" in INTERNAL.get(name, ()) or name == "Rollout"
-    text = f".. autoclass:: shmvec.{name}{'()' * made_by_shmvec}\n"
-    if members:
-        text += f"   :members: {', '.join(members)}\n   :special-members: __call__\n   :inherited-members:\n"
-        if "__call__" not in members:
-            text = text.replace("   :special-members: __call__\n", "")
+    options = [f":members: {', '.join(members)}", ":inherited-members:"] if members else []
+    if "__call__" in members:
+        options.append(":special-members: __call__")
     if issubclass(cls, Exception):
-        text += "   :show-inheritance:\n"
-    return text
+        options.append(":show-inheritance:")
+    signature = "()" if name == "Rollout" or "__init__" in INTERNAL.get(name, ()) else ""  # Users make none.
+    return "\n   ".join([f".. autoclass:: shmvec.{name}{signature}", *options]) + "\n"
 
 
 def write_pages(app):
@@ -44,7 +42,7 @@ def write_pages(app):
     for name in shmvec.__all__:
         value = getattr(shmvec, name)
         is_class = inspect.isclass(value)
-        directives[name] = class_page(name, value) if is_class else f".. autofunction:: shmvec.{name}\n"
+        directives[name] = autoclass(name, value) if is_class else f".. autofunction:: shmvec.{name}\n"
     pages = {f"{name}.rst": f"{name}\n{'=' * len(name)}\n\n{text}" for name, text in directives.items()}
     for page in DOCS.glob("*.md"):
         for path in SOURCE_LINK.findall(page.read_text()):

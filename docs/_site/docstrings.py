@@ -1,0 +1,36 @@
+"""A Sphinx extension for the parts of our docstrings that Napoleon would misread."""
+
+import re
+
+RETURNS = re.compile(r"^(Returns|Yields):\n((?:    .*\n?)+)", re.MULTILINE)
+ENTRY = re.compile(r"^    (\w+(?:, \w+)*): ", re.MULTILINE)
+TABLE = re.compile(r"(?:^\|.*\|\n)+", re.MULTILINE)
+
+
+def returns_field(match):
+    """Napoleon takes all before a colon for a type. Ours is prose, or has an entry for each value."""
+    title, body = match.groups()
+    if not ENTRY.match(body):
+        return f":{title}: {' '.join(body.split())}\n"
+    _, *parts = ENTRY.split(body)
+    entries = zip(parts[::2], parts[1::2], strict=True)
+    return f":{title}:\n" + "".join(
+        f"    * **{name}** -- {' '.join(text.split())}\n" for name, text in entries
+    )
+
+
+def list_table(match):
+    header, _, *rows = (line.strip("|").split("|") for line in match[0].splitlines())
+    items = ["   * - " + "\n     - ".join(map(str.strip, row)) + "\n" for row in [header, *rows]]
+    return ".. list-table::\n   :header-rows: 1\n\n" + "".join(items)
+
+
+def translate(app, what, name, value, options, lines):
+    text = "\n".join(lines) + "\n"
+    text = re.sub(r"(`[^`]+`)(\w?)", lambda code: code[1] + (code[2] and "\\ " + code[2]), text)  # `Batch`es
+    text = re.sub(r"^    _\w+(, _\w+)*: Private\..*\n", "", text, flags=re.MULTILINE)
+    lines[:] = TABLE.sub(list_table, RETURNS.sub(returns_field, text)).splitlines()
+
+
+def setup(app):
+    app.connect("autodoc-process-docstring", translate, priority=400)  # Before Napoleon.
