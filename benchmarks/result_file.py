@@ -1,4 +1,4 @@
-"""The JSON file that the pieces of a comparison merge into. docs/bench.md gives its format."""
+"""The JSON file that the pieces of a comparison merge into. benchmarks/README.md gives its format."""
 
 from __future__ import annotations
 

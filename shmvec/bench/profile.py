@@ -1,7 +1,8 @@
 """The measurement behind `shmvec bench --profile`: what each layer of one env costs, and its resets.
 
 Two copies of the env, one of them accelerated, take turns in one process. Each plays half of its turns with
-a timer on every layer, which gives the layers' shares, and half with none, which gives the total.
+a timer on every layer, which gives the layers' shares, and half with none, which gives the total. The
+timers' own cost is taken off, and they change no layer, so acceleration works as in a pool.
 """
 
 from __future__ import annotations

@@ -22,17 +22,56 @@ from shmvec.ipc import linux
 
 FORMAT_VERSION = 1
 
+_EPILOG = """\
+The columns of the report:
+  steps/s     env steps: N for each vector step, whatever the frame skip
+  ratio       shmvec's speed over that row's: the median over the rounds
+  quartiles   the spread of that ratio
+  p50, p99    the time of one step of all envs
+  cores       CPU time over wall time, of the caller and its workers together
+
+The columns of the profile:
+  calls       how often the layer's step runs in one step of the whole env
+  plain       its time in one such step with accelerate=False, without the
+              layers beneath it
+  in shmvec   the same by default; accelerated layers are marked
+  share       of the total in shmvec
+The row for resets spreads their time over an episode's steps, and is left out
+if no episode ended.
+
+Every contender holds its own copy of the envs, and all are alive at once. They
+may take half of the free memory. Those that would not fit, or would start over
+512 processes, are shown as skipped. One that crashes or hangs is shown as
+failed, and the others go on.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add_env_arguments(parser)
     add = parser.add_argument
-    add("--num-envs", type=whole_number(1), metavar="N", help="default: 64, or fewer if they are costly")
-    add("--workers", type=whole_number(0), metavar="N", help="shmvec's workers (default: one per core)")
-    add("--seconds", type=duration, default=14.0, metavar="S", help="time to measure for (default: 14)")
+    count = whole_number(1)
+    add("--num-envs", type=count, metavar="N", help="default: 64 or 2 a core, or fewer if they are costly")
+    add("--workers", type=whole_number(0), metavar="N", help="0 steps in-process (default: one per core)")
+    add("--seconds", type=duration, default=14.0, metavar="S", help="to measure, once started (default: 14)")
     add("--no-sb3", action="store_true", help="leave Stable-Baselines3 out although it is installed")
-    add("--profile", action="store_true", help="also show what each layer of the env costs, and its resets")
-    add("--plot", type=_plot_file, metavar="FILE", help="draw the result to a .png, .svg or .pdf file")
-    add("--trace", type=output_file, metavar="FILE", help="write a timeline of the workers, for Perfetto")
+    add(
+        "--profile",
+        action="store_true",
+        help="also show what each layer of the env costs, and its resets; it adds a quarter of --seconds",
+    )
+    add(
+        "--plot",
+        type=_plot_file,
+        metavar="FILE",
+        help="draw a bar chart to a .png, .svg or .pdf file; it needs the `plot` extra",
+    )
+    add(
+        "--trace",
+        type=output_file,
+        metavar="FILE",
+        help="write a timeline of the workers for Perfetto, from one more turn that affects no figure",
+    )
 
 
 def run(args: argparse.Namespace) -> Report:

@@ -23,14 +23,55 @@ _STYLES = {OK: "green", SKIPPED: "dim", "note": "cyan", WARNING: "yellow", ERROR
 _RESTORE_STATUS = {EXACT: OK, SKIPPED: SKIPPED, UNSAVED: "note", DIFFERS: "note"}
 _RESTORE_FIX = "Keep all state in attributes, or give the env its own state_dict and load_state_dict."
 
+_EPILOG = """\
+The exit status is 0 with no errors, 1 with errors, and 2 for bad usage. If the
+env cannot be built with the keywords or wrappers that were given, one line
+takes the place of the report.
+
+These checks are skipped:
+  seeds, shared state    if the env's spec says nondeterministic=True, or it is
+                         an embodied env, which takes no seed
+  shared state, restore  if seeds do not reproduce
+  gymnasium              if the env is in another API, or batched
+  all that remain        if the env cannot be built or played, crashes or hangs
+
+Of a list, only the first env is checked in full. A check lists at most eight
+errors and eight warnings about the env's values.
+
+fast path: it allows each info 32 KiB, but a pool of over 64 envs has 2 MiB for
+all of them, and at least 256 bytes for each.
+
+gymnasium: its advice on infinite bounds and on normalising actions is left
+out. Its checker expects a used env to repeat itself; where wrappers such as
+NormalizeObservation do not, it runs on the env beneath them.
+
+restore: the env is saved in mid-run and as its first episode ends. Each state
+goes into a newly built env in another process, and up to 200 further steps are
+compared.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add_env_arguments(parser)
     add = parser.add_argument
     add("--steps", type=whole_number(1), default=1000, metavar="N", help="to play (default: %(default)s)")
-    add("--seconds", type=duration, default=5.0, metavar="S", help="stop playing after this (default: 5)")
+    add(
+        "--seconds",
+        type=duration,
+        default=5.0,
+        metavar="S",
+        help="stop playing after this, or after a quarter of --timeout; the run is replayed three times "
+        "(default: 5)",
+    )
     add("--seed", type=whole_number(0), default=0, help="of the env and its actions (default: 0)")
-    add("--timeout", type=duration, default=120.0, metavar="S", help="until the env is hung (default: 120)")
+    add(
+        "--timeout",
+        type=duration,
+        default=120.0,
+        metavar="S",
+        help="how long one stage, such as building or replaying, may take (default: 120)",
+    )
     add("--strict", action="store_true", help="exit with status 1 on warnings too")
 
 

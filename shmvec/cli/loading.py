@@ -42,7 +42,9 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="KEY:VALUE",
-        help="keyword arguments for ENV; values are literals, and are never evaluated",
+        help="keyword arguments for ENV. A value is a Python or JSON literal, inf, nan or dict(a=1). Any "
+        "other word is a string, with ~/ expanded. Code such as 2**10 or np.pi is refused, and so are yes, "
+        "no, on, off and none; for text, quote twice: \"mode:'off'\"",
     )
     add(
         "--env-wrapper",
@@ -50,7 +52,9 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar=("WRAPPER", "KEY:VALUE"),
-        help="such as gymnasium.wrappers.FrameStackObservation stack_size:4; repeat it, innermost first",
+        help="a class or function that takes the env, as module.Wrapper, module:Wrapper or file.py:Wrapper, "
+        "and its keywords: gymnasium.wrappers.FrameStackObservation stack_size:4. Repeat it for each "
+        "wrapper, innermost first. Compiled and batched envs take none",
     )
 
 

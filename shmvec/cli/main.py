@@ -77,6 +77,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.formatter_class = argparse.RawDescriptionHelpFormatter  # Keeps the lines of an epilog.
         if words[:1] == [name]:
             module = importlib.import_module(f"shmvec.cli.{name}")
             module.add_arguments(command)

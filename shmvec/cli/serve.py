@@ -19,6 +19,17 @@ from shmvec.workers.options import Options
 
 JSON = False
 
+_EPILOG = """\
+It runs in the foreground and logs to stderr, the workers' records included.
+Workers inherit its environment variables and working directory.
+
+SIGTERM, Ctrl-C and SIGHUP stop it with status 0: it hangs up on the trainers,
+gives each env 10 s to close, and removes its socket. The status is 1 if the
+name is taken or the envs cannot be built at the start, and 2 for bad usage.
+If it is killed, its workers die with it, and the socket that it leaves does
+not block the next server.
+"""
+
 
 def server_name(text: str) -> str:
     try:
@@ -28,16 +39,45 @@ def server_name(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add_env_arguments(parser)
     add = parser.add_argument
     add("--num-envs", type=whole_number(1), metavar="N", help="leave it out if ENV returns a list")
-    add("--name", type=server_name, required=True, help="what trainers pass to shmvec.connect")
-    add("--workers", type=whole_number(1), metavar="N", help="default: one per core; 1 for batched envs")
-    add("--worker-threads", type=whole_number(1), default=1, metavar="N", help="for BLAS, torch and the like")
+    add(
+        "--name",
+        type=server_name,
+        required=True,
+        help="what trainers pass to shmvec.connect: 1 to 64 ASCII letters, digits, '_', '.' and '-', "
+        "starting with a letter or digit",
+    )
+    add(
+        "--workers",
+        type=whole_number(1),
+        metavar="N",
+        help="at most one per env (default: one per core; 1 for batched envs)",
+    )
+    add(
+        "--worker-threads",
+        type=whole_number(1),
+        default=1,
+        metavar="N",
+        help="BLAS, OpenMP, numba and torch threads in each worker (default: 1)",
+    )
     add("--pin-workers", action="store_true", help="keep each worker on one core")
     add("--no-accelerate", action="store_true", help="run stock wrappers and envs as they are")
-    add("--max-restarts", type=whole_number(0), default=0, metavar="N", help="for each trainer (default: 0)")
-    add("--step-timeout", type=duration, metavar="S", help="when a silent worker is hung (default: never)")
+    add(
+        "--max-restarts",
+        type=whole_number(0),
+        default=0,
+        metavar="N",
+        help="failed workers to replace for each trainer, before it gets the error (default: 0)",
+    )
+    add(
+        "--step-timeout",
+        type=duration,
+        metavar="S",
+        help="how long one env's step, reset or call may take before it counts as hung (default: no limit)",
+    )
     add(
         "--start-timeout",
         type=duration,
@@ -50,7 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=duration,
         default=30.0,
         metavar="S",
-        help="how long a worker may stay in the step of a trainer that has gone (default: %(default)g)",
+        help="how long a worker may stay in the step or reset of a trainer that has gone before it is "
+        "replaced; it gets at least 1 s (default: %(default)g)",
     )
 
 

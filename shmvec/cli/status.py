@@ -24,12 +24,44 @@ from shmvec.server.remote import ask_status
 
 Status = dict[str, Any]
 
+_EPILOG = """\
+With --json, each entry of "servers" has these keys:
+  name, env, num_envs, pid, uptime_seconds
+  state             loading, waiting or attached; or unreachable, and then the
+                    only other keys are name and error
+  steps_per_second  env steps; null until the envs have loaded
+  load              the mean share of the interval that workers spent in jobs;
+                    null until the envs have loaded
+  steps, restarts   since the server started
+  trainers          for each, in the order in which they came: program, pid,
+                    seconds, num_envs, and the indices of its workers
+  trainer           the first of those, or null
+  free_envs         how many envs no trainer holds
+  workers           for each: pid, envs (a count), first_env, steps,
+                    busy_seconds, restarts, steps_per_second and load
+  release           the version of shmvec
+  protocol          the version of its protocol
+  versions          those of Python, Gymnasium and numpy
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add("name", nargs="?", type=server_name, metavar="NAME", help="show this server, and each of its workers")
-    add("--watch", action="store_true", help="keep it live until Ctrl-C")
-    add("--interval", type=duration, default=0.5, metavar="S", help="what rates are over (default: 0.5)")
+    add(
+        "--watch",
+        action="store_true",
+        help="keep it live until Ctrl-C, or off a terminal print a table for each interval; not with --json",
+    )
+    add(
+        "--interval",
+        type=duration,
+        default=0.5,
+        metavar="S",
+        help="the time over which rates are taken; a job counts when it ends, so cover several steps "
+        "(default: 0.5)",
+    )
 
 
 def run(args: argparse.Namespace) -> Report | None:

@@ -22,18 +22,42 @@ from shmvec.workers.protocol import MOST_SLOTS
 FORMAT_VERSION = 1
 SECONDS = 45.0
 
+_EPILOG = """\
+It tries --max-envs envs, half as many, and so on. Worker counts are 0, and the
+core count times or over a power of two. A batch is all the envs, or a half, a
+quarter or an eighth of them.
+
+The search starts from a guess, races the neighbours of the fastest setting so
+far against it, and ends with a longer final. Of the settings within 3% of the
+fastest it chooses the simplest: lockstep first, then fewer workers, then fewer
+envs. Trial workers are forked from a clean process, so they may share more
+memory than real ones do.
+
+With --horizon it also chooses the collector's groups or batch_size. Rollouts
+that take long are timed with a shorter horizon, of at least 32 steps. The
+policy has no weights, so --in-workers leaves out the time to copy yours.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
     add_env_arguments(parser)
     add, count = parser.add_argument, whole_number(1)
     add("--seconds", type=duration, default=SECONDS, metavar="S", help="time for it all (default: 45)")
-    add("--policy-latency", type=duration, default=0.0, metavar="S", help="seconds the policy takes a batch")
+    add(
+        "--policy-latency",
+        type=duration,
+        default=0.0,
+        metavar="S",
+        help="seconds that the policy takes for each batch, whatever its size; the caller's core is kept "
+        "busy that long",
+    )
     envs = parser.add_mutually_exclusive_group().add_argument
     envs("--num-envs", type=count, metavar="N", help="keep to this many envs")
     envs("--max-envs", type=count, metavar="N", help="default: 64 or 4 a core, or fewer if they are costly")
-    add("--lockstep", action="store_true", help="leave first-ready batches out, as a drop-in class must")
+    add("--lockstep", action="store_true", help="leave first-ready batches and groups out")
     add("--horizon", type=count, metavar="T", help="tune a RolloutCollector with this horizon")
-    add("--in-workers", action="store_true", help="with --horizon: also try the policy in the workers")
+    add("--in-workers", action="store_true", help="with --horizon: also try a CPU policy in the workers")
 
 
 def run(args: argparse.Namespace) -> Report:

@@ -109,12 +109,10 @@ def connect(
 
     The server's envs decide which classes can attach:
 
-    | the server's envs | classes |
-    |---|---|
-    | single-agent | `ShmVectorEnv`, `Pool`, `ShmVecEnv`, `RolloutCollector`, `PlainVecEnv`, `Driver` |
-    | compiled or batched | the same, except `PlainVecEnv` and `Driver` |
-    | embodied | `Driver`, whose spaces are rebuilt from their dtype, shape and bounds |
-    | PettingZoo parallel | `MultiAgentVecEnv`, `RolloutCollector` |
+    - Single-agent envs: `ShmVectorEnv`, `Pool`, `ShmVecEnv`, `RolloutCollector`, `PlainVecEnv` and `Driver`.
+    - Compiled or batched envs: the same, except `PlainVecEnv` and `Driver`.
+    - embodied envs: `Driver`, whose spaces are rebuilt from their dtype, shape and bounds.
+    - PettingZoo parallel envs: `MultiAgentVecEnv` and `RolloutCollector`.
 
     `EpisodeSampler`, `ParameterEvaluator` and `WorkerSet` cannot, since they run the trainer's code in the
     workers, and neither can `TianshouVecEnv`.
@@ -123,7 +121,7 @@ def connect(
     calls cross like this:
 
     - Exactly: None, numbers, strings, bytes, lists, tuples, sets, dicts, `OrderedDict`, `deque`, ranges,
-      slices, paths, `SimpleNamespace`, numpy's arrays, scalars and dtypes, and a `Generator`'s state.
+      slices, paths, `SimpleNamespace`, numpy's arrays, scalars and dtypes, and the state of a `Generator`.
     - Gymnasium's spaces are built by the receiver's Gymnasium, and a subclass arrives as its standard base. A
       kind that the receiver lacks is an error that says to upgrade. A custom space arrives as a stand-in that
       cannot sample or test membership; its values cross as any others do.
@@ -139,7 +137,7 @@ def connect(
 
     Args:
         name: The server's `--name`.
-        front: The class to return: one from the table above, or a subclass.
+        front: The class to return: one of those above, or a subclass.
         *args: What that class takes after its `env_fns`.
         wait: Seconds to wait for a server that is absent, or whose envs other trainers hold; None for no
             limit. A server that is loading its envs is always waited for.

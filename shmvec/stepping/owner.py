@@ -40,12 +40,14 @@ class StepperOwner:
     ) -> AbstractContextManager[None]:
         """A context manager that records each worker's steps, resets and waits, as a timeline for Perfetto.
 
-        The file is written when the `with` block ends, even by an exception. Starting a second trace inside
-        the first is a `UsageError`.
+        The file is written when the `with` block ends, even by an exception, a dead worker or a hung one. A
+        job that never finished has no span. Outside the block, nothing is recorded or allocated. Starting a
+        second trace inside the first is a `UsageError`.
 
         Args:
             path: The JSON file to write. It is opened at the start, so a bad path fails at once.
-            max_events: How many events to keep, shared equally among the workers. The newest are kept.
+            max_events: How many events to keep, at 24 bytes each, shared equally among the workers. The
+                newest are kept.
         """
         return tracing(self._stepper, path, max_events)
 
