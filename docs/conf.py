@@ -16,7 +16,7 @@ exclude_patterns = ["_site"]
 #: The sidebar. A page that is missing here fails the build.
 navigation = {
     "Start": ["self", "envs", "workers", "check"],
-    "Migrate": ["migration", "sb3", "tianshou", "driver"],
+    "Migrate": ["Gymnasium and others <migration>", "sb3", "tianshou", "driver"],
     "Train": ["rollouts", "multi-agent", "episodes", "examples"],
     "Go faster": ["faster", "bench", "acceleration", "compiled"],
     "Run for days": ["faults", "checkpoints"],
@@ -26,7 +26,7 @@ navigation = {
 
 myst_heading_anchors = 4
 default_role = "literal"  # So backticks mean in a docstring what they mean in Markdown.
-smartquotes = False
+smartquotes_action = "D"  # Only dashes. Quotes in a docstring are Python's.
 
 autodoc_member_order = "groupwise"
 autodoc_preserve_defaults = True

@@ -29,6 +29,8 @@ class ShmPettingZooVecEnv(PettingZooVecEnv):
     integers is 0. Where an action is NaN or left out, the env gets none for that agent. An env is reset in
     the step that ends all its agents. Rewards are float64, and flags are bool unless they hold a NaN.
 
+    An action keeps its space's shape, where AgileRL's own class squeezes it. A worker holds several envs.
+
     Args:
         env_fns: A function for each env, which builds a `ParallelEnv` in a worker.
         copy: Ignored, since results are always safe to keep.

@@ -39,6 +39,9 @@ class SkrlMultiAgentEnv(MultiAgentEnvWrapper):
 
     Infos, and members such as `alive`, `call`, `get_attr` and `set_attr`, are `shmvec.MultiAgentVecEnv`'s.
 
+    Infos go by agent, so skrl does not log `infos["episode"]`. With several envs, `time_limit_bootstrap`
+    takes the value of the next episode's start.
+
     Args:
         env_fns: A function for each env, which builds a `ParallelEnv` in a worker.
         device: Where the tensors are; by default skrl's device.

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import shmvec
 from tests.support import ROOT, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,3 +35,17 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_example_is_listed():
+    page = (ROOT / "docs/examples.md").read_text()
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if f"/{path.name})" not in page] == []
+
+
+def test_the_members_that_pages_name_exist():
+    """An attribute that is set on instances is found by its entry in the class's docstring."""
+    named = {found for page in PAGES for found in re.findall(r"`([A-Z]\w+)\.(\w+)`", prose_of(page))}
+    ours = [(getattr(shmvec, name), member) for name, member in named if name in shmvec.__all__]
+    assert ours
+    for cls, member in ours:
+        assert hasattr(cls, member) or re.search(rf"^ +(\w+, )*{member}[,:]", cls.__doc__, re.MULTILINE)

@@ -4,7 +4,6 @@ import re
 
 RETURNS = re.compile(r"^(Returns|Yields):\n((?:    .*\n?)+)", re.MULTILINE)
 ENTRY = re.compile(r"^    (\w+(?:, \w+)*): ", re.MULTILINE)
-TABLE = re.compile(r"(?:^\|.*\|\n)+", re.MULTILINE)
 
 
 def returns_field(match):
@@ -19,17 +18,11 @@ def returns_field(match):
     )
 
 
-def list_table(match):
-    header, _, *rows = (line.strip("|").split("|") for line in match[0].splitlines())
-    items = ["   * - " + "\n     - ".join(map(str.strip, row)) + "\n" for row in [header, *rows]]
-    return ".. list-table::\n   :header-rows: 1\n\n" + "".join(items)
-
-
 def translate(app, what, name, value, options, lines):
     text = "\n".join(lines) + "\n"
     text = re.sub(r"(`[^`]+`)(\w?)", lambda code: code[1] + (code[2] and "\\ " + code[2]), text)  # `Batch`es
     text = re.sub(r"^    _\w+(, _\w+)*: Private\..*\n", "", text, flags=re.MULTILINE)
-    lines[:] = TABLE.sub(list_table, RETURNS.sub(returns_field, text)).splitlines()
+    lines[:] = RETURNS.sub(returns_field, text).splitlines()
 
 
 def setup(app):

@@ -25,12 +25,14 @@ def toctree(entries, *options):
     return "\n".join(["", "```{toctree}", ":hidden:", *options, "", *entries, "```", ""])
 
 
+def members_of(cls):
+    """Those that shmvec defines, on whichever base class."""
+    return [member for member, _ in public_members(cls) if member != "__init__"]
+
+
 def autoclass(name, cls):
-    """With the members that shmvec defines, on whichever base class."""
-    members = [member for member, _ in public_members(cls) if member != "__init__"]
-    options = [f":members: {', '.join(members)}", ":inherited-members:"] if members else []
-    if "__call__" in members:
-        options.append(":special-members: __call__")
+    members = members_of(cls)
+    options = [f":members: {', '.join(members)}"] if members else []
     if issubclass(cls, Exception):
         options.append(":show-inheritance:")
     signature = "()" if name == "Rollout" or "__init__" in INTERNAL.get(name, ()) else ""  # Users make none.
@@ -65,15 +67,24 @@ def extend_page(app, docname, source):
         source[0] += toctree(f"generated/{name}" for name in names)
 
 
+def link_targets():
+    """What each spelling of a name links to. A field has no entry of its own, so it is not among them."""
+    targets = {"PoolOptions": OPTIONS, OPTIONS: OPTIONS}
+    for name in shmvec.__all__:
+        value = getattr(shmvec, name)
+        members = [f"{name}.{member}" for member in members_of(value)] if inspect.isclass(value) else []
+        for each in [name, *members]:
+            targets[each] = targets[f"shmvec.{each}"] = f"shmvec.{each}"
+    return targets
+
+
 def link_names(app, doctree):
-    targets = {name: f"shmvec.{name}" for name in shmvec.__all__} | {"PoolOptions": OPTIONS}
+    targets = link_targets()
     for code in list(doctree.findall(nodes.literal)):
-        text = code.astext().removeprefix("shmvec.workers.options.").removeprefix("shmvec.")
-        name, dot, member = text.partition(".")
         is_linked = isinstance(code.parent, nodes.reference | nodes.title | addnodes.pending_xref)
-        if name in targets and not is_linked:
-            target = targets[name] + dot + member
+        if (target := targets.get(code.astext())) and not is_linked:
             link = addnodes.pending_xref("", code.deepcopy(), refdomain="py", reftype="obj", reftarget=target)
+            link["refwarn"] = True  # So a name that the reference lacks fails the build.
             code.replace_self(link)
 
 

@@ -45,11 +45,15 @@ class RolloutCollector(EnvOwner, StateOwner):
     The constructor resets the envs. Episodes run on from one rollout to the next.
 
     Envs with a `reward_space` may give vector rewards, as those of `turn_based` do. A normaliser divides all
-    their entries by one scale.
+    their entries by one scale. For a scale for each, wrap the env in MO-Gymnasium's `MONormalizeReward`.
 
     PettingZoo parallel envs work too. Their action is `{agent: action}`. Their observation is a dict of
     "agents", which is `{agent: observation}`; "alive", which is `{agent: bool}`; and "state", if the env has
     a `state_space`. Their infos are `{key: {agent: value}}`.
+
+    A parallel env's episode ends when its last agent does, and `final_obs` has a row for each step in which
+    any agent was truncated. A normaliser keeps statistics for each agent's observations and one scale for all
+    rewards, and counts only agents that are alive. Such envs refuse `frame_stack`.
 
     Args:
         env_fns: A function for each of the N envs, which builds it in a worker.
@@ -59,10 +63,14 @@ class RolloutCollector(EnvOwner, StateOwner):
             group `i % groups`.
         context: The default for `collect`: whether the policy also gets a `PolicyContext`.
         normalizer: A `Normalizer` to update and apply, or None. The attribute may be replaced between
-            rollouts.
-        info_keys: The keys of the envs' infos to keep for every step, in `Rollout.infos`.
+            rollouts. It takes in each batch of observations just before the policy sees it, so its values
+            differ slightly with `groups` or `batch_size`. A stacked frame counts once. It takes in a
+            rollout's rewards at the end, so they share one scale.
+        info_keys: The keys of the envs' infos to keep for every step, in `Rollout.infos`. Each must keep one
+            shape, and is zeros where it was missing.
         batch_size: From 1 to N. The policy acts for up to this many envs that are ready, and each env fills
-            its column at its own pace. None keeps the envs in step. It excludes `groups`.
+            its column at its own pace. None keeps the envs in step. It excludes `groups`. Batches shrink near
+            the end of a rollout.
         frame_stack: With k, the policy sees each env's last k observations, [n, k, ...] for each leaf, and a
             rollout stores each once. An episode's first observation stands in for those before it.
         device: A torch device. The policy then gets tensors there, and a rollout's observations, actions and
@@ -130,6 +138,15 @@ class RolloutCollector(EnvOwner, StateOwner):
 
         If the policy raises or an interrupt comes, no step is lost: the next call goes on with the same
         rollout, here or in the workers as it began. Call `reset` first if the weights have changed since.
+
+        With `num_workers=0` an interrupt can cut an env's step short, and the next call then asks for a
+        `reset`.
+
+        With `in_workers`, each copy's generators, and the global ones of torch, numpy and `random`, are
+        seeded from the collector's seed, and differ by worker and rollout. There is a warning if a copy
+        changes an array or number of its own in its first rollout. To carry recurrent state on, return the
+        new state among the extras, and put its last row into the policy. A new normaliser knows only the
+        first observations, so collect its first rollout without `in_workers`.
 
         Args:
             policy: `policy(obs)` gets a copy of the observations [n, ...] of some envs. It returns actions,

@@ -25,6 +25,11 @@ class Rollout:
     and a leaf of no fixed size is an array of objects. A slice of `obs` keeps the whole rollout's shared
     memory in use, so copy what you keep for long.
 
+    That memory is used again once no array, slice or tensor refers to it. So collecting in a loop needs the
+    memory of two rollouts, or of one with `del rollout` before the next call. Each call gives back any more,
+    except one spare of up to 16 MiB. Shared memory costs file descriptors, so once 16 rollouts are held,
+    further ones are private copies.
+
     With a `device`, the observations, actions and extras are tensors there. With multi-agent envs, the
     actions, rewards, `terminated`, `truncated` and `episode_returns` are dicts with such an array for each
     agent. With vector rewards, `rewards`, `raw_rewards` and `episode_returns` end in the axes of the envs'
@@ -37,7 +42,9 @@ class Rollout:
         actions: [T, N, ...] in the policy's dtype.
         rewards, raw_rewards: float64 [T, N], with and without normalisation.
         terminated, truncated: bool [T, N].
-        restarted: bool [T, N]: the env was rebuilt, so the action had no effect. Such a row is truncated.
+        restarted: bool [T, N]: the env was rebuilt, so the action had no effect. Such a row is truncated. Its
+            reward is 0, and its `final_obs` is its own observation. With `in_workers` it is row 0, since the
+            replacement fills the columns again.
         is_first: bool [T, N]: `obs[t]` begins an episode.
         extras: Nested as the policy returned them beside its actions, with arrays [T, N, ...].
         infos: For each of the collector's `info_keys`, what step t returned: [T, N, ...], with a bool mask

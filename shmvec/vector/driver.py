@@ -33,6 +33,18 @@ class Driver(StepperOwner):
     begins an episode. Gymnasium envs work too, under the keys of their Dict spaces, or else "observation" and
     "action". No seeds are passed, so seed each env in its factory.
 
+    An embodied env's spaces are dicts of `elements.Space`, or of anything with a `shape` and a `dtype`. The
+    env may pop "reset". `obs_space` must have "reward", "is_first", "is_last" and "is_terminal". Each of its
+    keys must come at every step, in its space's shape, and takes that dtype. The exception is a scalar under
+    "log/", which like any "log/" key outside `obs_space` has the dtype of its values, and may come and go.
+    Any other key reaches the policy, and in each step all envs must give it or none.
+
+    For a Gymnasium env, nested keys are joined by "/", and a Tuple gives "observation/0", "action/0" and so
+    on. "is_terminal" is `terminated`, rewards are float32, and Discrete values are int32. Info keys under
+    "log/" become logs, and the others are dropped.
+
+    An env that was restarted gives "is_first", with no "is_last" before it.
+
     Args:
         make_env_fns: A function for each env, which builds it in a worker.
         parallel: False steps the envs in the caller's process, with the same results. It overrides
@@ -46,6 +58,7 @@ class Driver(StepperOwner):
         carry: The policy's state.
         acts: The actions for the next step, a dict of arrays [length, ...].
         callbacks: The list that `on_step` appends to.
+        parallel, kwargs: What was passed in.
     """
 
     def __init__(
@@ -123,6 +136,13 @@ class Driver(StepperOwner):
         Episodes and the carry go on from the last call. If the policy raises, the next call gives it the same
         observation again. If a callback raises, the next call first runs the remaining ones. An interrupt
         while the envs step begins new episodes.
+
+        An interrupt in the policy or a callback counts as its exception, as does a wrong result of the
+        policy. The callback that raised is not repeated.
+
+        Envs get exactly the action keys that the policy returns, in its dtypes, and "reset", which is true
+        after "is_last" whatever the policy says. Keys beyond `act_space` are pickled at each step, as is the
+        list of those left out, so the fastest policy returns those of `act_space`.
 
         Args:
             policy: `policy(carry, obs, **kwargs)` returns `carry, actions, outputs`. `obs` and `actions` are

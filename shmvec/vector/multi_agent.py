@@ -28,12 +28,17 @@ class MultiAgentVecEnv(EnvOwner, StateOwner):
     zeros, which may lie outside its space, and a leaf of no fixed size is None. An env is reset once all its
     agents have ended. Everything that it returns is the caller's to keep and to change.
 
+    An entry of an env's infos that names no agent goes to every agent. When an env is restarted, every agent
+    is truncated with reward 0, and has "restarted" in its info.
+
     Args:
         env_fns: A function for each env, which builds a `ParallelEnv`. All need the same `possible_agents`,
-            in the same order, and the same spaces for each agent. AEC envs are refused.
+            in the same order, and the same spaces for each agent. AEC envs need `turn_based` instead.
         autoreset_mode: "SameStep" resets an env in the step in which its last agent ends, and puts
             "final_obs" and "final_info" in the infos of that step's agents. "NextStep" resets it in the step
-            after.
+            after. Under "SameStep" the rewards and flags are the old episode's, and the observations, infos,
+            `alive` and `state` the new one's. Under "NextStep" the last step gives the final `state` with no
+            agent alive, and the next ignores actions and gives rewards of 0.
         **options: `num_workers`, `step_timeout` and the other keywords of
             `shmvec.workers.options.PoolOptions`.
 
@@ -149,6 +154,9 @@ class MultiAgentVecEnv(EnvOwner, StateOwner):
         """A Gymnasium `VectorEnv` over the same envs, with a row for each agent of each.
 
         All agents need equal spaces, or this is a `UsageError`. Closing either object closes both.
+
+        Step only one of them at a time. Gymnasium's observation wrappers need the autoreset mode "NextStep".
+        Attributes and methods of the envs are reached through this object.
         """
         return AgentVectorEnv(self._games)
 

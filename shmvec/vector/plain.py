@@ -31,6 +31,11 @@ class PlainVecEnv(EnvOwner, StateOwner):
     `gymnasium.spaces.flatten`, and their action must be a single array. Infos are dropped. Everything that it
     returns is the caller's to keep and to change.
 
+    `obs_dim` and `act_dim` are positive integers, the same in all envs. `seed(seed)` or `reset(seed=)`, and
+    `close()`, are optional. An env may reuse its observation array, and keep or change its action. Its info
+    may hold anything. A Discrete observation is one-hot. A Discrete action space has `act_dim` 1, and takes
+    integers [n, 1] or [n].
+
     Args:
         env_fns: A function for each env, which builds it in a worker.
         **options: `num_workers`, `step_timeout` and the other keywords of
@@ -78,7 +83,8 @@ class PlainVecEnv(EnvOwner, StateOwner):
             rewards: float64 [n], or [n, R] from envs with a `reward_space` that give vectors.
             terminated, truncated: bool [n]. Both may be true.
             final: By env index, the last observation, float64 [obs_dim], of each episode that was truncated
-                and not terminated.
+                and not terminated. An env that was restarted is truncated, with its new first observation
+                here too.
         """
         if type(actions) is not np.ndarray:
             with contextlib.suppress(ValueError):  # It is ragged, which the stepper reports.

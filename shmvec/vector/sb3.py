@@ -27,6 +27,10 @@ class ShmVecEnv(StepperVecEnv):
     others must agree in shapes and dtypes. A worker holds several envs. Everything that it returns is the
     caller's to keep and to change.
 
+    `seed(s)` gives env i `s + i` at the next `reset`, and `set_options` stores one dict, or a list with one
+    for each env. `render` tiles the envs' frames. `metadata` has the env's "render_fps", for
+    `VecVideoRecorder`. There is no `remotes` or `work_remotes`.
+
     Args:
         env_fns: A function for each of the N envs, which builds it in a worker.
         start_method: "fork", "forkserver" or "spawn". None starts clean interpreters, which need no main
@@ -90,8 +94,9 @@ class ShmVecEnv(StepperVecEnv):
             rewards: [N], or [N, R] from envs with a `reward_space` that give vectors. They are float32 if
                 every env's was, and else float64.
             dones: bool [N].
-            infos: A tuple of N dicts. Each has "TimeLimit.truncated", and that of an env that is done has its
-                last observation as "terminal_observation".
+            infos: A tuple of N new dicts. Each has the bool "TimeLimit.truncated". That of an env that is
+                done has its last observation, as the env gave it, under "terminal_observation". An env that
+                was restarted is done and truncated, with reward 0, and has "restarted".
         """
         return self._translate(self._stepper.finish(self._take_flight()))
 
@@ -134,6 +139,10 @@ class ShmVecEnv(StepperVecEnv):
 
         While "action_masks" is asked for before every step, the workers call it at the end of each step. It
         may then run once more than it is asked for, so it should have no side effects.
+
+        Masks that are arrays or flat lists of numbers, of one shape and dtype, then travel through shared
+        memory, and others by message. After `reset`, `set_attr` or another `env_method` the envs are asked
+        again, so a mask is never stale.
 
         Args:
             method_name: The method's name.

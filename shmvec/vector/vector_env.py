@@ -46,6 +46,11 @@ class ShmVectorEnv(StateOwner, VectorEnv):
     of infos and the default autoreset mode are those of the installed Gymnasium. Under 0.29 the second and
     third arguments are `observation_space` and `action_space`, which must be None or equal those of the envs.
 
+    Where Gymnasium's two classes disagree it follows `SyncVectorEnv`, except that "Disabled" steps a finished
+    env. All spaces work, nested in any way. An observation of the wrong shape, or with a value that its
+    integer dtype cannot hold, is an error. Envs may start processes. There is no `parent_pipes` or
+    `error_queue`.
+
     From Gymnasium 1.0 on, the envs' action spaces may differ in their bounds. `action_space` then has each
     env's own. `single_action_space` is that of env 0, so clip or rescale actions inside each env, and not
     with a vector wrapper.
@@ -59,8 +64,9 @@ class ShmVectorEnv(StateOwner, VectorEnv):
         context: The option `start_method`, which it overrides. The default is a clean interpreter, not fork.
         worker: Must be None, since a custom worker relies on `AsyncVectorEnv`'s pipes.
         observation_mode: "same" if all envs have equal observation spaces, "different" if their bounds
-            differ, or the pair (batched space, single space).
-        autoreset_mode: "NextStep", "SameStep", "Disabled", or Gymnasium's `AutoresetMode`.
+            differ, or the pair (batched space, single space). "different" needs Gymnasium 1.0.
+        autoreset_mode: "NextStep", "SameStep", "Disabled", or Gymnasium's `AutoresetMode`. It works under
+            every version of Gymnasium, as "reset_mask" does.
         max_concurrency: The most workers to start; None for no limit.
         **options: `num_workers`, `step_timeout` and the other keywords of
             `shmvec.workers.options.PoolOptions`.
@@ -201,7 +207,7 @@ class ShmVectorEnv(StateOwner, VectorEnv):
         Returns:
             obs: [N, ...] in the space's dtypes, nested as the space is. Leaves of no fixed size are tuples.
             rewards: float64 [N]. Vector rewards are [N, R], in the dtype of `reward_space` if that is a
-                floating-point one.
+                floating-point one. Under Gymnasium 0.29 they are always float64.
             terminated, truncated: bool [N].
             infos: An array [N] for each key, and a bool mask under "_key".
         """

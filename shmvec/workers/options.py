@@ -53,8 +53,8 @@ class PoolOptions(ShmVecEnvOptions, total=False):
 
     Attributes:
         num_workers: How many worker processes to start, at most one for each env. The default, None, is one
-            for each usable core; compiled envs get only as many as make them faster. 0 runs the envs in the
-            caller's process.
+            for each core that affinity and the cgroup's quota allow; compiled envs get only as many as make
+            them faster. 0 runs the envs in the caller's process.
         step_timeout: Seconds that one env's step, reset or call may take before its worker counts as hung.
             The default, None, is no limit.
         start_timeout: The same for one env's construction; 600 by default.
@@ -64,7 +64,8 @@ class PoolOptions(ShmVecEnvOptions, total=False):
             next step a rebuilt env reports reward 0, truncated and `info["restarted"]`.
         restart: What is rebuilt when an env raises in `step` or `reset`. With "worker", the default, it is
             the worker and all its envs. With "env" it is that env alone, which also counts against
-            `max_restarts`. Compiled and batched envs and `WorkerSet` refuse "env".
+            `max_restarts`. Compiled and batched envs and `WorkerSet` refuse "env". A rebuild may take
+            `start_timeout`.
         worker_init: `worker_init(worker_index)` runs in each worker, and in each replacement, before its
             factories. With `num_workers=0` or `caller_steps` it runs in the caller, with index 0.
         accelerate: Run exact, faster versions of the stock wrappers and envs in each env's stack. True by

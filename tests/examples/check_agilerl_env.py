@@ -1,4 +1,11 @@
-"""Not part of the suite, since AgileRL needs other versions of its packages. See docs/examples.md."""
+"""Compares the adapter with AgileRL's own class.
+
+It is not part of the suite, since AgileRL needs other versions of its packages. AgileRL imports peft without
+requiring it. In a virtual environment of its own, run:
+
+    pip install -e . agilerl==2.58.0 peft pytest pytest-timeout hypothesis
+    pytest tests/examples/check_agilerl_env.py
+"""
 
 import multiprocessing
 import os

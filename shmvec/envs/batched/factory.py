@@ -26,6 +26,14 @@ def batched(make: Callable[[int], Any], num_envs: int) -> list[Callable[[], Any]
     threads. With `num_workers=k`, each worker builds a shard. Autoreset modes, seeds, masked resets and steps
     of only some envs are translated where that is exact; otherwise the call fails and says why.
 
+    An env's own autoreset mode always works. NextStep also serves as Disabled, where stepping an ended env is
+    an error. Under vector wrappers, NextStep cannot become SameStep, and all envs step together. Rewards are
+    float64, observations have their space's dtype, and every key of the infos has a mask.
+
+    `get_attr` reads the native env's numbers and strings, and `render` works. Other attributes, `set_attr`,
+    `call` and `keep_options` need a `SyncVectorEnv`, whose single envs they reach. `step_timeout` bounds the
+    step of a whole shard. A restart builds the shard again, with new seeds.
+
     Args:
         make: `make(n)` builds a `gymnasium.vector.VectorEnv` of n envs, such as ale-py's `AtariVectorEnv` or
             an EnvPool from `envpool.make_gymnasium`. It runs in a worker, and inside it `env_index()` is the
@@ -34,7 +42,8 @@ def batched(make: Callable[[int], Any], num_envs: int) -> list[Callable[[], Any]
 
     Returns:
         A list of `num_envs` equal factories, so a slice of it is a smaller batch. Where single envs are
-        needed, as in `Driver` or in a list with other factories, each is `make(1)`, with a warning.
+        needed, each is `make(1)`, with a warning. That is so in `Driver`, `PlainVecEnv`, the classes that
+        play episodes, and a list with other factories.
     """
     if not callable(make):
         raise TypeError(f"make must be a function that builds a vector env of n envs, not {make!r}")
