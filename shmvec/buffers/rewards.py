@@ -39,6 +39,13 @@ class RewardWriter:
     def __init__(self, shape: tuple[int, ...], kinds: Array) -> None:
         self.shape, self._kinds = shape, kinds.data
 
+    def kind(self, row: int) -> int:
+        """What is known of an env's rewards, for `learn` in the block that takes its state."""
+        return self._kinds[row]
+
+    def learn(self, row: int, kind: int) -> None:
+        self._kinds[row] = self._kinds[row] or kind
+
     def gives_numbers(self) -> bool:
         """Whether every env of the block is known to."""
         return self._kinds.tobytes().count(_NUMBER) == len(self._kinds)
@@ -95,4 +102,5 @@ class RewardReader:
             )
         if _VECTOR in kinds or (self._expects_vectors and _NUMBER not in kinds):
             return rows.astype(self._dtype)
-        return rows.reshape(*rows.shape[: -len(self.shape)], -1)[..., 0].copy()
+        first: Any = ..., *[0] * len(self.shape)
+        return rows[first].copy()  # type: ignore[no-any-return]

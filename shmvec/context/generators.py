@@ -5,8 +5,10 @@ differ for each worker, replacement and pool.
 """
 
 import collections
+import contextlib
 import gc
 import hashlib
+import importlib
 import os
 import pickle
 import random
@@ -56,8 +58,10 @@ def load(saved: bytes) -> None:
     states, in_use = pickle.loads(saved)
     random.setstate(pickle.loads(states["random"]))
     np.random.set_state(pickle.loads(states["numpy"]))
-    if (torch := sys.modules.get("torch")) and "torch" in states:
-        torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
+    if "torch" in states:
+        with contextlib.suppress(ImportError):  # Without torch, no env here draws from it.
+            torch = importlib.import_module("torch")  # An env may import it only as it steps.
+            torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
     _watch_unless(in_use)
 
 

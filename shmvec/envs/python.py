@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter_ns
@@ -99,7 +100,7 @@ class PythonBlock:
 
     def attach(self, buffers: BlockBuffers) -> None:
         self._buffers = buffers
-        self._kept_options: dict[int, Any] = {}
+        self.kept_options: dict[int, Any] = {}  #: By row.
         self._has_infos = True  # Whether the table may hold any.
         # What a step does to each env. A reset that is due takes the place of the env's own method,
         # so the loop has nothing to test.
@@ -170,7 +171,7 @@ class PythonBlock:
                 raise EnvsFailed({row: error}) from None
 
     def restore_one(self, row: int, seed: int) -> None:
-        options = copy.deepcopy(self._kept_options.get(row))
+        options = copy.deepcopy(self.kept_options.get(row))
         with warnings.catch_warnings(action="ignore", category=SeedIgnored):  # The user gave no seed.
             obs, *_, info = self._reset(row, seed=seed, options=options)
         self._observations[row] = obs
@@ -184,7 +185,7 @@ class PythonBlock:
         return self.envs[row]
 
     def keep_options(self, rows: Sequence[int], options: Sequence[Any]) -> None:
-        self._kept_options.update(zip(rows, options, strict=True))
+        self.kept_options.update(zip(rows, options, strict=True))
 
     def apply(self, row: int, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         try:
@@ -199,10 +200,11 @@ class PythonBlock:
         loaders = for_each_env(lambda pair: self._loader(*pair), rows, [*zip(rows, states, strict=True)])
 
         def load() -> None:
-            for each in loaders:
-                each()
             self._has_infos = True
-            self._accelerate()
+            try:
+                for_each_env(operator.call, rows, loaders)
+            finally:
+                self._accelerate()
 
         return load
 
@@ -224,15 +226,16 @@ class PythonBlock:
         for_each_env(close_one, range(len(self.envs)), range(len(self.envs)))
 
     def _save_one(self, row: int) -> bytes:
-        due = self._steps[row]
+        due, vectors = self._steps[row], self._buffers.vector_rewards
         return saved.pack(
             saved.PYTHON,
             env=snapshots.save(self.envs[row]),
             obs=self._observations[row],
             is_due=type(due) is _Due,
             report=due.args[1] if type(due) is _Due else None,
-            options=self._kept_options.get(row),
+            options=self.kept_options.get(row),
             seed=self.last_seeds.get(row),
+            reward_kind=vectors and vectors.kind(row),
         )
 
     def _loader(self, row: int, state: bytes) -> Callable[[], None]:
@@ -241,12 +244,14 @@ class PythonBlock:
 
         def load() -> None:
             load_env()
-            self._observations[row], self._kept_options[row] = parts["obs"], parts["options"]
+            self._observations[row], self.kept_options[row] = parts["obs"], parts["options"]
             self._steps[row] = (
                 _Due(self._run_due, row, parts["report"]) if parts["is_due"] else self.envs[row].step
             )
             if parts["seed"] is not None:
                 self.last_seeds[row] = parts["seed"]
+            if parts["reward_kind"] and (vectors := self._buffers.vector_rewards):
+                vectors.learn(row, parts["reward_kind"])  # It shapes the zeros of a reset that is due.
 
         return load
 
@@ -303,7 +308,7 @@ class PythonBlock:
         return result[0], NO_REWARD, False, False, result[1]
 
     def _autoreset(self, row: int) -> Step:
-        options = self._kept_options.get(row)
+        options = self.kept_options.get(row)
         return self._reset(row) if options is None else self._reset(row, options=copy.deepcopy(options))
 
     def _end_episode(self, row: int, result: Step) -> tuple[Any, Any, Any]:

@@ -12,6 +12,8 @@ from shmvec.workers import saving
 from shmvec.workers.gate import exclusive
 from shmvec.workers.group import WorkerGroup
 
+# Saving and loading are safe to repeat in a replacement. Only once, since they may be what killed the worker.
+_RETRIES = 1
 _GLOBAL_GENERATORS = (
     "the envs draw from a global generator of random, numpy or torch, which all envs of a worker share"
 )
@@ -99,7 +101,7 @@ class EnvStates:
             for worker, (rows, states) in envs.items()
         }
         rest = {w: group.request(w, saving.load_generators, *args) for w, args in generators.items()}
-        tickets = [group.prepare_call(loads), group.prepare_call(rest)]
+        tickets = [group.prepare_call(loads, _RETRIES), group.prepare_call(rest, _RETRIES)]
         group.send(tickets[0], tickets[1:])
         for ticket in tickets:
             group.wait(ticket)
@@ -131,10 +133,10 @@ class EnvStates:
 
     def _run(self, function: Callable[..., Any], arguments: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
         """`function(session, *arguments[worker])` in each of these workers."""
-        requests = {
-            worker: self._group.request(worker, function, *args) for worker, args in arguments.items()
-        }
-        return dict(zip(requests, self._group.run(requests), strict=True))
+        group = self._group
+        requests = {worker: group.request(worker, function, *args) for worker, args in arguments.items()}
+        group.wait(ticket := group.submit(requests, _RETRIES))
+        return dict(zip(requests, group.results([ticket]), strict=True))
 
 
 def _warn_of_upgrades(saved: Mapping[str, str], installed: Mapping[str, str]) -> None:

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from shmvec.context import generators
 from shmvec.envs.block import EnvsFailed
+from shmvec.envs.python import PythonBlock
 from shmvec.workers import faults, rebuilds
-from shmvec.workers.session import Session
+from shmvec.workers.session import BlockBroken, Session
 
 T = TypeVar("T")
 
@@ -48,7 +49,8 @@ def load_generators(session: Session, saved: Sequence[bytes], worker: int | None
     if worker is None:
         generators.branch(saved, session.envs.start)
     else:
-        generators.load(saved[worker])
+        with session.starting():  # It may import torch.
+            generators.load(saved[worker])
 
 
 def hand_over(session: Session) -> tuple[dict[int, bytes], bytes]:
@@ -61,34 +63,39 @@ def hand_over(session: Session) -> tuple[dict[int, bytes], bytes]:
 def take_over(session: Session, states: dict[int, bytes], saved: bytes, seeds: Sequence[int]) -> None:
     """Go on where another worker stood. An env that has no state, or cannot take it, reports a restart."""
 
-    def loader(rows: Sequence[int]) -> Callable[[], None]:
-        return session.block.loader(rows, [states[row] for row in rows])
-
-    with session.starting():
-        rows, load_all = _where_possible(session, loader, [*states])
+    def load_only(rows: Sequence[int]) -> None:
         if len(rows) < len(seeds):
             session.restore(seeds)
-            load_all = loader(rows)
-        load_all()
-    generators.load(saved)
+        session.block.loader(rows, [states[row] for row in rows])()
+
+    with session.starting():
+        _where_possible(session, load_only, [*states])
+        generators.load(saved)
 
 
 def _load_one(session: Session, row: int, state: bytes) -> None:
-    session.block.loader([row], [state])()
+    """For an env that is rebuilt. Its block lives on, and may have kept newer options since the load."""
+    block = session.block
+    assert isinstance(block, PythonBlock)
+    options = block.kept_options.get(row)
+    block.loader([row], [state])()
+    block.keep_options([row], [options])
 
 
 def _where_possible(
     session: Session, attempt: Callable[[Sequence[int]], T], rows: Sequence[int]
 ) -> tuple[Sequence[int], T]:
     """Those of the rows for which `attempt` works, and its result for them."""
-    try:
-        return rows, attempt(rows)
-    except EnvsFailed as failed:
-        lost = failed.errors
-    names = faults.name_envs(session.envs[row] for row in lost)
-    log.warning("recycling ends the episode of %s: %s", names, faults.headline(lost[min(lost)]))
-    rows = [row for row in rows if row not in lost]
-    return rows, attempt(rows)
+    while True:
+        try:
+            return rows, attempt(rows)
+        except BlockBroken:
+            raise
+        except EnvsFailed as failed:
+            lost = failed.errors
+        names = faults.name_envs(session.envs[row] for row in lost)
+        log.warning("recycling ends the episode of %s: %s", names, faults.headline(lost[min(lost)]))
+        rows = [row for row in rows if row not in lost]
 
 
 @contextlib.contextmanager

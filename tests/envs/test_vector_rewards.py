@@ -274,3 +274,13 @@ def step_a_batch():
 def test_the_classes_that_take_no_vector_rewards_say_so(use):
     with pytest.raises(ValueError, match="vector rewards"):
         use()
+
+
+@pytest.mark.parametrize("make", [Objectives, Summed])
+def test_a_batch_of_no_rows_and_a_copy_have_the_shape_of_the_rewards(make):
+    with shmvec.Pool([make] * 2, **INLINE) as pool:
+        pool.reset()
+        shape = pool.step([0, 0]).rewards.shape
+        assert_same(pool.recv(at_least=0).rewards, np.zeros((0, *shape[1:])))
+        with copy.deepcopy(pool) as twin:
+            assert_same(twin.reset().rewards, np.zeros(shape))

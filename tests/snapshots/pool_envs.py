@@ -61,6 +61,30 @@ class Global(Counter):
         return obs, random.random() + np.random.random(), *rest
 
 
+class LateTorch(Counter):
+    def step(self, action):
+        import torch
+
+        obs, _, *rest = super().step(action)
+        return obs, torch.rand(()).item(), *rest
+
+
+class Supplying(Counter):
+    """Supplies its own state. It calls `on_state` with "save" or "load" first."""
+
+    def __init__(self, on_state):
+        super().__init__()
+        self.on_state = on_state
+
+    def state_dict(self):
+        self.on_state("save")
+        return {"episode": self.episode, "t": self.t}
+
+    def load_state_dict(self, state):
+        self.on_state("load")
+        vars(self).update(state)
+
+
 class Connected(Counter):
     def __init__(self):
         super().__init__()

@@ -189,6 +189,19 @@ def test_a_restarted_env_has_the_settings_of_the_state_that_was_loaded(restart):
         assert pool.get_attr("options")[0][-1] == {"level": 1}
 
 
+def test_a_rebuilt_env_has_the_options_that_were_kept_after_a_load():
+    def fail_once(env):
+        if env.seeds[-1] == 5:
+            raise ValueError("broken")
+
+    with shmvec.Pool(counters(1, on_step=fail_once), max_restarts=1, restart="env", num_workers=1) as pool:
+        pool.reset(0, {"level": 1}, keep_options=True)
+        pool.load_state_dict(pool.state_dict())
+        pool.reset(5, {"level": 2}, keep_options=True)
+        assert steps(pool)[0].infos["restarted"].all()
+        assert pool.get_attr("options")[0] == [{"level": 1}] + [{"level": 2}] * 3
+
+
 def test_the_report_of_a_restart_is_saved():
     with shmvec.Pool(counters(2), max_restarts=1, num_workers=2) as pool:
         pool.reset(0)

@@ -1,12 +1,13 @@
 import logging
 import os
+import signal
 
 import numpy as np
 import pytest
 
 import shmvec
 from tests.interrupts import Interrupter
-from tests.snapshots.pool_envs import CARTPOLE, Connected, steps
+from tests.snapshots.pool_envs import CARTPOLE, Connected, LateTorch, Supplying, steps
 from tests.support import Counter, assert_same, counters, is_running
 
 
@@ -88,6 +89,66 @@ def test_a_new_env_that_cannot_take_the_state_reports_a_restart(tmp_path):
         (tmp_path / "changed").touch()
         pool.recycle_workers()
         assert pool.step([0]).infos["restarted"].all()
+
+
+def test_an_env_whose_load_raises_reports_a_restart_and_its_neighbour_goes_on():
+    def refuse(call):
+        if call == "load":
+            raise OSError("no licence")
+
+    with shmvec.Pool([lambda: Supplying(refuse), Counter], num_workers=1) as pool:
+        pool.reset()
+        pool.step([0, 0])
+        pool.recycle_workers()
+        batch = pool.step([0, 0])
+        assert (batch.infos["restarted"].tolist(), batch.rewards.tolist()) == ([True, False], [0, 2])
+        with pytest.raises(OSError, match="no licence") as raised:
+            pool.load_state_dict(pool.state_dict())
+        assert "env 0," in raised.value.__notes__[0]
+
+
+def test_a_worker_that_dies_as_it_saves_or_loads_costs_only_a_restart(tmp_path):
+    def die_once(call):
+        if (tmp_path / call).exists():
+            (tmp_path / call).unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with shmvec.Pool([lambda: Supplying(die_once), Counter], num_workers=2, max_restarts=3) as pool:
+        pool.reset()
+        state, expected = pool.state_dict(), steps(pool, 2)
+        (tmp_path / "load").touch()
+        pool.load_state_dict(state)
+        assert_same(steps(pool, 2), expected)
+        for method, t in (pool.state_dict, 3), (pool.recycle_workers, 4):
+            (tmp_path / "save").touch()
+            method()
+            batch = pool.step([0, 0])
+            assert (batch.infos["restarted"].tolist(), batch.rewards.tolist()) == ([True, False], [0, t])
+        assert pool.stats()["restarts"] == 3
+
+
+def test_an_env_that_imports_torch_as_it_steps_draws_the_same_numbers():
+    with shmvec.Pool([LateTorch], num_workers=1) as pool:
+        pool.reset()
+        pool.step([0])
+        state, expected = pool.state_dict(), steps(pool, 2)
+        pool.load_state_dict(state)
+        pool.recycle_workers()
+        assert_same(steps(pool, 2), expected)
+
+
+@pytest.mark.parametrize("method", ["state_dict", "load_state_dict"])
+def test_an_interrupt_leaves_an_env_in_the_callers_process_its_attributes(method):
+    interrupter = Interrupter("accelerate/methods")
+    with shmvec.Pool([CARTPOLE], num_workers=0) as pool:
+        pool.reset()
+        state, expected, place = pool.state_dict(), steps(pool, 2), True
+        arguments = [state] if method == "load_state_dict" else []
+        while place:
+            place = interrupter.run(lambda: getattr(pool, method)(*arguments))
+            pool.load_state_dict(state)
+            assert_same(steps(pool, 2), expected)
+    assert any(code.co_name == "refill" for code, *_ in interrupter.visited)
 
 
 @pytest.mark.parametrize("method", ["recycle_workers", "load_state_dict"])

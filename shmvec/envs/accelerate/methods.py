@@ -17,10 +17,17 @@ def install(layer: Any, methods: Methods) -> None:
     # `copy` and `pickle` look for this on the instance. A class with its own, such as EzPickle, keeps it.
     if not any("__getstate__" in vars(cls) for cls in type(layer).__mro__[:-1]):
         methods = {**methods, "__getstate__": own_state}
-    state = vars(layer)
-    entries = [*state.items(), *((name, _bind(function, layer, name)) for name, function in methods.items())]
-    state.clear()  # It then shares no keys with other instances, which gives most of the speed back.
-    state.update(entries)
+    refill(layer, vars(layer) | {name: _bind(function, layer, name) for name, function in methods.items()})
+
+
+def refill(layer: Any, entries: Mapping[str, Any]) -> None:
+    """Make these all of its `__dict__`. That then shares no keys with other instances, which gives back most
+    of the speed that reading it has cost."""
+    state, items = vars(layer), [*entries.items()]
+    try:
+        state.clear()
+    finally:  # Or Ctrl-C could leave an env in the caller's process without attributes.
+        state.update(items)
 
 
 def remove(layer: Any) -> None:

@@ -122,7 +122,8 @@ class BatchedBlock:
             load_env = snapshots.loader(self._shard.env, whole["env"])
 
         def load() -> None:
-            load_env()
+            with self._as_a_whole(rows):
+                load_env()
             self._obs, self._ended, self._due = whole["obs"], whole["ended"], whole["due"]
             self._owns_obs = False
 

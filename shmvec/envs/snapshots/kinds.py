@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shmvec.envs.accelerate.methods import own_state
+from shmvec.envs.accelerate.methods import own_state, refill
 from shmvec.errors import UsageError
 from shmvec.pickling.sharing import is_shared, views_shared_memory
 
@@ -143,9 +143,7 @@ def set_attributes(value: Any, state: dict[str, Any]) -> None:
                 slot.__delete__(value)
         state = {name: each for name, each in state.items() if name not in slots}
     if type(value).__dictoffset__:
-        own = vars(value)
-        own.clear()
-        own.update(state)
+        refill(value, state)
 
 
 @per_class

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from shmvec.envs.accelerate.methods import refill
 from shmvec.envs.access import layers
 from shmvec.envs.snapshots import definitions, kinds
 from shmvec.envs.snapshots.reader import Graph, Reader
@@ -101,9 +102,7 @@ def capture(stack: list[Any]) -> Graph:
     graph = Writer(stack, generators).write([_state_of(stack, depth) for depth in range(len(stack))])
     for layer in stack:
         if type(layer).__dictoffset__:  # Reading its `__dict__` has slowed it down, and this undoes that.
-            state, own = dict(vars(layer)), vars(layer)
-            own.clear()
-            own.update(state)
+            refill(layer, vars(layer))
     return graph
 
 
