@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.chaos import collectors, faults, vector
+from benchmarks.chaos import collectors, faults, states, vector
 from benchmarks.chaos.model import require
 from shmvec.cli.arguments import duration, whole_number
 from shmvec.cli.report import progress
@@ -34,6 +34,7 @@ SUBJECTS = {
     "pool-first-ready": vector.FirstReady,
     "pool-failing-envs": vector.FailingEnvs,
     "pool-restart-env": vector.RebuiltEnvs,
+    "pool-states": states.Branching,
     "served": vector.Served,
     "leased": vector.Leased,
     "vector-env": vector.Gymnasium,
