@@ -2,8 +2,14 @@
 
 import re
 
+CODE = re.compile(r"(±?)(`[^`]+`)(\w?)")
 RETURNS = re.compile(r"^(Returns|Yields):\n((?:    .*\n?)+)", re.MULTILINE)
 ENTRY = re.compile(r"^    (\w+(?:, \w+)*): ", re.MULTILINE)
+
+
+def set_apart(match):
+    """Docutils needs an escaped space where code touches its neighbour, as in ±`clip` or `Batch`es."""
+    return "\\ ".join(filter(None, match.groups()))
 
 
 def returns_field(match):
@@ -20,7 +26,7 @@ def returns_field(match):
 
 def translate(app, what, name, value, options, lines):
     text = "\n".join(lines) + "\n"
-    text = re.sub(r"(`[^`]+`)(\w?)", lambda code: code[1] + (code[2] and "\\ " + code[2]), text)  # `Batch`es
+    text = CODE.sub(set_apart, text)
     text = re.sub(r"^    _\w+(, _\w+)*: Private\..*\n", "", text, flags=re.MULTILINE)
     lines[:] = RETURNS.sub(returns_field, text).splitlines()
 
