@@ -29,7 +29,6 @@ default_role = "literal"  # So backticks mean in a docstring what they mean in M
 smartquotes_action = "D"  # Only dashes. Quotes in a docstring are Python's.
 
 autodoc_member_order = "groupwise"
-autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # The docstrings give shapes and dtypes, which the annotations cannot.
 napoleon_custom_sections = [("Attributes", "params_style")]
 napoleon_use_param = False

@@ -31,5 +31,11 @@ def translate(app, what, name, value, options, lines):
     lines[:] = RETURNS.sub(returns_field, text).splitlines()
 
 
+def name_classes(app, what, name, value, options, signature, returns):
+    """A class that is a default shows as its name, without its private module."""
+    return re.sub(r"<class '[\w.]*?(\w+)'>", r"\1", signature or "") or signature, returns
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", name_classes)
     app.connect("autodoc-process-docstring", translate, priority=400)  # Before Napoleon.
