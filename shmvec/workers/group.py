@@ -376,9 +376,11 @@ class WorkerGroup:
                 link.words[DONE] = link.last_number()
 
     def _recover(self) -> None:
-        if recycled := [link for link in self.links if link.handover is not None and link.fault is None]:
-            self._recycle(recycled)
+        if len(together := list(filter(_awaits_recycling, self.links))) > 1:
+            self._recycle(together)
         for worker in range(len(self.links)):
+            if _awaits_recycling(self.links[worker]):
+                self._recycle([self.links[worker]])
             while (link := self.links[worker]).fault is not None:
                 link.abandon()
                 self._fail_spent_ticket(link)
@@ -393,7 +395,7 @@ class WorkerGroup:
         self._troubled = False
 
     def _recycle(self, links: Sequence[Link]) -> None:
-        """Start their replacements together. If that fails, each is a failed worker that needs a restart."""
+        """Start their replacements together. Only a worker that fails by itself needs a restart."""
         for link in links:
             link.abandon()
         try:
@@ -402,8 +404,10 @@ class WorkerGroup:
                 for link in links:
                     self._take_over(link, self._link(link.worker, link.generation))
         except faults.StartFailed as failed:
-            for link in links:
-                link.fault = faults.duplicate(failed.error)
+            if len(links) == 1:
+                links[0].fault = failed.error
+            else:
+                log.warning("recycling the workers one at a time, after: %s", faults.headline(failed.error))
 
     def _fail_spent_ticket(self, link: Link) -> None:
         """Fail the oldest unfinished ticket if no other worker may run it."""
@@ -456,6 +460,10 @@ class WorkerGroup:
             link.fault = None
             link.drop_tickets()
         return error
+
+
+def _awaits_recycling(link: Link) -> bool:
+    return link.handover is not None and link.fault is None
 
 
 def _use_retry(failed: Link) -> None:

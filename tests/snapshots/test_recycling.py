@@ -77,6 +77,23 @@ def test_a_factory_that_fails_costs_a_restart_and_no_episode(max_restarts, tmp_p
         assert (pool.step([0]).rewards.tolist(), pool.stats()["restarts"]) == ([2], 1)
 
 
+def test_a_factory_that_fails_costs_the_other_workers_no_restart(tmp_path):
+    def make():
+        if shmvec.env_index() == 1 and (failure := next(tmp_path.iterdir(), None)):
+            failure.unlink()
+            raise ValueError("no licence")
+        return Counter()
+
+    with shmvec.Pool([make] * 3, num_workers=3, max_restarts=1) as pool:
+        pool.reset()
+        pool.step([0] * 3)
+        for name in "together", "by itself":
+            (tmp_path / name).touch()
+        pool.recycle_workers()
+        assert pool.step([0] * 3).rewards.tolist() == [2] * 3
+        assert [worker["restarts"] for worker in pool.stats()["workers"]] == [0, 1, 0]
+
+
 def test_a_new_env_that_cannot_take_the_state_reports_a_restart(tmp_path):
     class Other(Counter):
         pass
