@@ -56,9 +56,13 @@ class Balancer:
 
 def _move(cores: dict[int, int]) -> None:
     """Move processes, by id, and leave them unpinned. None moves if one is kept off these cores."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # One may have died.
+    allowed, pinned = dict[int, set[int]](), [{core} for core in cores.values()]
+    try:
         allowed = {pid: os.sched_getaffinity(pid) for pid in cores}
         if all(each.issuperset(cores.values()) for each in allowed.values()):
-            for pid, core in cores.items():
-                stack.callback(os.sched_setaffinity, pid, allowed[pid])
-                os.sched_setaffinity(pid, {core})
+            # All in C, so that no interrupt comes while one is pinned.
+            list(map(os.sched_setaffinity, [*cores, *cores], [*pinned, *allowed.values()]))
+    except OSError:  # One has died.
+        for pid, each in allowed.items():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(pid, each)
