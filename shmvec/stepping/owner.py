@@ -113,7 +113,7 @@ class StateOwner(StepperOwner):
 
     def _save(self, selection: Selection | None) -> dict[str, Any]:
         self._require_between_steps("state_dict")
-        return self._stepper.states.save(selection, self._own_state()).as_dict()
+        return self._stepper.states.save(selection, self._own_state).as_dict()
 
     def _load(self, state: State, selection: Selection | None) -> None:
         load_envs = self._stepper.states.loader(state, selection)

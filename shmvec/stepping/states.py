@@ -28,8 +28,8 @@ class EnvStates:
         self._splits = self._group.supervisor.splits
 
     @exclusive
-    def save(self, selection: Selection | None = None, owner: Mapping[str, Any] = {}) -> State:
-        """`owner` is what the caller keeps beside the envs."""
+    def save(self, selection: Selection | None = None, owner: Callable[[], dict[str, Any]] = dict) -> State:
+        """`owner` gives what the caller keeps beside the envs. It runs last: saving may restart a worker."""
         env_ids, shares, _ = selection or self._selector.everything
         replies = self._run(saving.save, {share.worker: [self._selector.rows(share)] for share in shares})
         envs, libraries, uses_generators = [b""] * len(env_ids), dict[str, str](), False
@@ -50,7 +50,7 @@ class EnvStates:
             uses_generators,
             [len(self._splits[worker]) for worker in workers],
             [generators.get(worker) for worker in workers],
-            pickle.dumps(dict(owner), 5),
+            pickle.dumps(owner(), 5),
         )
 
     @exclusive

@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -80,3 +82,11 @@ def test_a_state_that_lacks_what_the_collector_needs_is_refused():
                     collector.load_state_dict(other.state_dict())
             plain.load_state_dict(collector.state_dict())
             assert_same(everything(plain.collect(policy)), everything(same.collect(policy)))
+
+
+def test_a_restart_that_saving_brings_about_is_reported_after_loading():
+    make = functools.partial(shmvec.RolloutCollector, [walk], 2, context=True)
+    with make(num_workers=1, max_restarts=1) as first, make(num_workers=0) as second:
+        os.kill(first.worker_pids[0], signal.SIGKILL)
+        second.load_state_dict(first.state_dict())
+        assert second.collect(policy).restarted.tolist() == [[True], [False]]
