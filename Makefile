@@ -3,7 +3,7 @@ PIP = -m pip install --quiet --disable-pip-version-check
 # These fork thousands of workers, which is slow from a process that has imported all that the rest do.
 FORKING = tests/engine tests/context tests/pickling tests/server
 
-.PHONY: demo test test-installs test-conda lint
+.PHONY: demo test test-installs test-conda lint docs
 
 demo: .venv/.core
 	.venv/bin/shmvec bench CartPole-v1
@@ -29,6 +29,11 @@ lint: .venv/.test
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# Any warning fails the build: a broken link, a malformed docstring, or a page that the sidebar lacks.
+docs: .venv/.test
+	rm -rf site
+	.venv/bin/sphinx-build --quiet --fail-on-warning docs site
+
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP) -c constraints.txt -e .
@@ -37,7 +42,7 @@ lint: .venv/.test
 # torch comes first and by itself, so that nothing else chooses its version.
 .venv/.test: .venv/.core
 	.venv/bin/python $(PIP) torch==2.13.0
-	.venv/bin/python $(PIP) -c constraints.txt -e ".[test,lint]"
+	.venv/bin/python $(PIP) -c constraints.txt -e ".[test,lint,docs]"
 	touch $@
 
 # Gymnasium 0.29.1 and numpy 1.26, with the envs that need them.
