@@ -90,7 +90,7 @@ def test_a_seeded_script_repeats_itself_with_other_streams_in_each_worker_and_po
 
 def test_without_extras_the_package_can_be_explored(tmp_path):
     source = """
-        for name in "stable_baselines3", "torch", "minari", "h5py", "ray", "pettingzoo", "matplotlib":
+        for name in "stable_baselines3 tianshou torch minari h5py ray pettingzoo matplotlib".split():
             sys.modules[name] = None
         import pydoc, shmvec
         from shmvec import *
