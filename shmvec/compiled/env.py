@@ -33,24 +33,37 @@ _PROBE_ENVS, _PROBE_STEPS = 1024, 6
 class CompiledEnv:
     """An env factory made of numba functions. Given `[env] * n`, a pool steps all n in compiled loops.
 
-    Each env has its own record of `state` and of `params`, whose fields are attributes, and its own `rng`,
-    with `random`, `uniform`, `integers` and `normal`. Helpers need `@numba.njit`. The functions are compiled
-    on first use and cached on disk; one that does not compile is a `ShmvecError`.
+    Each env has its own record of `state` and of `params`, whose fields are attributes. A pool's `get_attr`
+    and `set_attr` reach those fields, and an unknown name is an error.
+
+    Each env also has its own `rng`, a SplitMix64 stream that its seed sets; `np_random` plays no part:
+
+    - `rng.random()` is a float in [0, 1).
+    - `rng.uniform(low=0.0, high=1.0)` is a float between the two.
+    - `rng.integers(low, high)` is an int from `low` to `high - 1`, in a range of at most `2**32` values.
+    - `rng.normal(loc=0.0, scale=1.0)` is a Gaussian float.
+
+    Helpers need `@numba.njit`. The functions are compiled on first use and cached on disk; one that does not
+    compile is a `ShmvecError` with the cause and the line. An index out of bounds, or an exception that a
+    function raises, is an error that names the env. Division by zero gives what it gives in numpy.
 
     Args:
         reset: `reset(state, params, rng)` sets `state` for a new episode. Fields that it leaves keep their
             values.
         step: `step(state, params, action, rng)` changes `state`, and returns `(reward, terminated)`. The
-            action is a number for a Discrete space, else an int64 or float64 array of the space's shape,
-            unclipped.
-        observe: `observe(state, params, obs)` writes every element of `obs`, and changes nothing else.
-            Without it the observation is the state's fields in order, which must share a dtype.
+            action is a number for a Discrete space, else an int64 or float64 array of the space's shape. A
+            Box action is not clipped. A discrete one outside its space is an error that names the env.
+        observe: `observe(state, params, obs)` writes every element of `obs`, and changes nothing else. It may
+            be called more than once for a step. `obs` has the space's shape and dtype, to which values are
+            cast unchecked; for a Discrete space, write `obs[0]`. Without this function, the observation is
+            the state's fields in order, which must share a dtype.
         observation_space, action_space: Of one env: a Box, Discrete, MultiDiscrete or MultiBinary.
         state: Field names and first values: bools, ints, floats or arrays. The value fixes the dtype and
             shape, so write 0.0 for a float.
         params: The same, for what `configured`, `set_attr` and reset options may change.
-        reset_options: The names of the params that a reset's options may override, for that reset only.
-        max_episode_steps: Truncates an episode after this many steps; None for no limit.
+        reset_options: The names of the params that a reset's options may override, for that reset only. Any
+            other key is an error.
+        max_episode_steps: Truncates an episode after this many steps, at most `2**31 - 2`; None for no limit.
     """
 
     def __init__(
@@ -83,6 +96,11 @@ class CompiledEnv:
     @staticmethod
     def builtin(env_id: str, **settings: Any) -> "CompiledEnv":
         """The factory of a built-in env.
+
+        From the same state and action, the next state, observation and reward agree with Gymnasium's within
+        1e-6, absolute plus relative. Whole trajectories drift apart by rounding, and Acrobot's do so quickly.
+        As in Gymnasium, reset bounds that are reversed or not finite are an error, and a CartPole that is
+        stepped past its end is paid for its first fall only.
 
         Args:
             env_id: "shmvec/" and then "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0" or

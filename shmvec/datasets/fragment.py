@@ -59,7 +59,11 @@ class Fragment:
 
     @property
     def weights_version(self) -> int:
-        """The oldest of `versions`. They are all the same in a fragment that comes from a worker."""
+        """The oldest of `versions`.
+
+        A worker's fragment has one version, unless you sync between an interrupted local sample and the call
+        that completes it. The local worker acts with its weights as they are, under the last sync's number.
+        """
         return int(self.versions.min())
 
     @property

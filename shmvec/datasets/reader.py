@@ -17,8 +17,12 @@ class DatasetReader:
     """The episodes that a Minari dataset had when the reader was made, as a sequence of `Fragment`s.
 
     It has `len`, iteration and integer indices, negative ones too. Each episode is read on demand, into new
-    arrays. No file stays open, and a writer may run beside it. In a dataset that Minari itself wrote,
-    `weights_version` is -1. A missing or damaged file is a `DatasetError`, at the latest when it is read.
+    arrays. No file stays open, and a writer may run beside it. A missing or damaged file is a
+    `DatasetError`, whose `path` names it, at the latest when it is read.
+
+    In a dataset that Minari itself wrote, `weights_version` is -1, numbers in infos are numpy scalars, and an
+    info that has no value for each step is left out, with a warning. Such a dataset has no checksums, so only
+    damage that stops Minari shows.
 
     Args:
         path: The dataset's folder, which holds the folder "data". The attribute is an absolute `Path`.

@@ -72,8 +72,9 @@ class DatasetWriter:
         A call that raises has changed nothing. After `close` it is a `UsageError`.
 
         Args:
-            fragments: One `Fragment` or several. Write those of different agents or policies before
-                `Fragment.concat` joins them.
+            fragments: One `Fragment` or several. Their extras must be arrays of numbers, in any tuples and
+                dicts, under names without a slash. What `Fragment.concat` has joined is taken too, unless it
+                is of several agents or policies: it then no longer tells whose each step is.
 
         Returns:
             `episodes_written`.
