@@ -1,1 +1,1 @@
-"""The published measurements. Run each from the repository's root as `python -m benchmarks.NAME`."""
+"""The published measurements. From the repository's root, `python -m benchmarks` lists and runs them."""

@@ -1,18 +1,26 @@
-"""What the full comparison runs: the workloads and three sweeps, sized for the machine."""
+"""What the full comparison runs: the workloads, the stacks and three sweeps, sized for the machine."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS, Synthetic, Workload, make_pong
+from benchmarks.workloads import STACKS, WORKLOADS, Synthetic, Workload
 
 STEP_COSTS_US = (1, 10, 100, 1000, 10_000)
 OBSERVATION_BYTES = (16, 1 << 10, 1 << 15, 1 << 20)
 ENV_COUNTS = (4, 16, 64, 256, 1024)
+# For each stack, what the C++ envs do differently.
+_BARE = "the env alone, without the wrappers"
+DIFFERS = {
+    "pendulum-stack": _BARE,
+    "cheetah-stack": _BARE,
+    "hopper-stack": _BARE,
+    "breakout-stack": "its own preprocessing, and no episode statistics",
+    "pong84": "its own preprocessing",
+}
 
 
 @dataclass(frozen=True)
@@ -25,20 +33,25 @@ class Case:
     native: dict[str, tuple[str, dict]] = field(default_factory=dict)
 
     @property
+    def stack(self) -> bool:
+        """Whether it is one of the workloads that have the wrappers which people train with."""
+        return self.workload.name in DIFFERS
+
+    @property
+    def selectors(self) -> list[str]:
+        """The names that choose it on the command line, widest first."""
+        return [self.group, *["stacks"] * self.stack, self.workload.name]
+
+    @property
     def sleeps(self) -> bool:
         """An env that sleeps leaves its core idle, and only then can more workers than cores win."""
         return self.workload.name == "straggler"
 
 
-def make_pong84() -> gym.Env:
-    """Pong with the preprocessing that the C++ envs are built for."""
-    env = make_pong(frameskip=1)
-    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env, noop_max=30), 4)
-
-
-# Each is set to do what the Python env does: sticky actions, four frames a step, no clipping, no FIRE.
-_ATARI = {"repeat_action_probability": 0.25, "use_fire_reset": False}
-_RAW = _ATARI | {"img_height": 210, "img_width": 160, "stack_num": 1}
+# Each is set to do what the Python env does, as far as it can. By default the Atari envs take up to 30 no-ops
+# and FIRE at a reset, and give four grey 84 x 84 frames. Only ale-py's clips rewards.
+_NO_FIRE = {"use_fire_reset": False}
+_RAW = _NO_FIRE | {"repeat_action_probability": 0.25, "img_height": 210, "img_width": 160, "stack_num": 1}
 _ALE = {"reward_clipping": False}
 _NATIVE = {
     "cartpole": {"envpool": ("CartPole-v1", {})},
@@ -47,16 +60,20 @@ _NATIVE = {
         "envpool": ("Pong-v5", _RAW | {"gray_scale": False, "noop_max": 1}),
         "ale_py": ("pong", _RAW | _ALE | {"grayscale": False, "maxpool": False, "noop_max": 0}),
     },
-    "pong84": {"envpool": ("Pong-v5", _ATARI), "ale_py": ("pong", _ATARI | _ALE)},
+    "pendulum-stack": {"envpool": ("Pendulum-v1", {})},
+    "cheetah-stack": {"envpool": ("HalfCheetah-v5", {})},
+    "hopper-stack": {"envpool": ("Hopper-v5", {})},
+    "breakout-stack": {
+        "envpool": ("Breakout-v5", {"episodic_life": True, "reward_clip": True}),
+        "ale_py": ("breakout", {"episodic_life": True}),
+    },
+    "pong84": {"envpool": ("Pong-v5", _NO_FIRE), "ale_py": ("pong", _NO_FIRE | _ALE)},
 }
 
 
 def all_cases(cores: int) -> dict[str, Case]:
     """By name. Outside the sweep over env count, each core gets at least four envs."""
-    cases = [
-        Case(workload, native=_NATIVE.get(workload.name, {}))
-        for workload in (*WORKLOADS.values(), Workload("pong84", make_pong84, 16))
-    ]
+    cases = [Case(workload, native=_NATIVE.get(name, {})) for name, workload in (WORKLOADS | STACKS).items()]
     cases += [
         Case(Workload(f"cost-{us}us", partial(Synthetic, work=us / 1e6), 16), "cost", us / 1e6)
         for us in STEP_COSTS_US

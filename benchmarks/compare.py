@@ -1,4 +1,4 @@
-"""shmvec against every peer that is installed: JSON, a table and four plots.
+"""shmvec against every peer that is installed: JSON, tables and plots.
 
 Each case is merged into the result file as soon as it is measured, so the comparison can be run in pieces.
 """
@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks import compare_view, result_file
-from benchmarks.cases import Case, all_cases
+from benchmarks.cases import DIFFERS, Case, all_cases
 from benchmarks.entrants import LIBRARIES, Entrant, entrants
 from benchmarks.install_peers import ROOT, python_of
 from shmvec.bench.ceiling import ceilings
@@ -28,7 +28,7 @@ from shmvec.errors import ShmvecError
 from shmvec.ipc import linux
 
 REFERENCE = LABELS["shmvec"]
-ENV_PACKAGES = ("gymnasium", "numpy", "mujoco", "ale-py", "torch")
+ENV_PACKAGES = ("gymnasium", "numpy", "mujoco", "ale-py", "opencv-python-headless", "torch")
 
 
 @cache
@@ -134,8 +134,11 @@ def measure_case(case: Case, hosts: Hosts, rounds: int, seconds: float) -> dict:
             "first_ready": field[name].first_ready,
             "native": field[name].native,
         }
+        if case.stack and field[name].native:
+            measured[name]["differs"] = DIFFERS[case.workload.name]
     return {
         "group": case.group,
+        "stack": case.stack,
         "x": case.x,
         "num_envs": case.workload.num_envs,
         "date": datetime.date.today().isoformat(),
@@ -149,15 +152,10 @@ def measure_case(case: Case, hosts: Hosts, rounds: int, seconds: float) -> dict:
 
 def main(argv: list[str] | None = None) -> None:
     cases = all_cases(linux.usable_cores())
-    groups = list(dict.fromkeys(case.group for case in cases.values()))
+    names = list(dict.fromkeys(name for case in cases.values() for name in case.selectors))
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add(
-        "names",
-        nargs="*",
-        metavar="NAME",
-        help=f"groups or cases (default: all): {', '.join([*groups, *cases])}",
-    )
+    add("names", nargs="*", metavar="NAME", help=f"groups or cases (default: all): {', '.join(names)}")
     add(
         "--out", type=Path, default=Path("runs/compare"), help="folder for the results (default: %(default)s)"
     )
@@ -167,7 +165,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--rounds", type=whole_number(1), help="default: 11 for workloads, 5 in sweeps")
     add("--slice", type=duration, metavar="S", help="seconds a turn (default: 0.12; 0.08 in sweeps)")
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.names if name not in (*groups, *cases)]:
+    if unknown := [name for name in args.names if name not in names]:
         parser.error(f"no group or case is named {unknown[0]!r}; see --help")
 
     file = args.out / "results.json"
@@ -179,7 +177,7 @@ def main(argv: list[str] | None = None) -> None:
         )
         with Hosts(["shmvec", *args.peers]) as hosts:
             for name, case in cases.items():
-                wanted = not args.names or name in args.names or case.group in args.names
+                wanted = not args.names or any(selector in args.names for selector in case.selectors)
                 if wanted and not args.show and not (args.resume and name in data["cases"]):
                     rounds, seconds = (11, 0.12) if case.group == "workloads" else (5, 0.08)
                     seconds *= 2 if case.sleeps else 1  # A turn should see several stalls.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import statistics
+import textwrap
 from pathlib import Path
 
 from benchmarks.tables import hardware, markdown
@@ -15,19 +16,28 @@ SWEEPS = {
     "size": "bytes in one observation",
     "count": "number of CartPole envs",
 }
-# The workloads of the README's plot, each with its title.
-HEADLINE = {
+SECTIONS = ("stacks", "workloads", *SWEEPS)
+# The README's plot shows the stacks or, if none was measured, four bare workloads. These are their titles.
+STACK_TITLES = {
+    "pendulum-stack": "Pendulum",
+    "cheetah-stack": "HalfCheetah",
+    "hopper-stack": "Hopper",
+    "breakout-stack": "Breakout",
+    "pong84": "Pong",
+}
+BARE_TITLES = {
     "cartpole": "CartPole",
     "cheetah": "HalfCheetah",
     "pong": "Atari Pong",
     "image": "Bare images",
 }
+_NOT_MEASURED = {"median": 0, "low": 0, "high": 0}
 
 
 def tables(data: dict) -> str:
     parts = [hardware(data["machine"])]
-    for group in ("workloads", *SWEEPS):
-        if cases := _cases(data, group):
+    for section in SECTIONS:
+        if cases := _cases(data, section):
             headings = ["env steps/s", *(f"{name} (N={case['num_envs']})" for name, case in cases.items())]
             rows = [[row, *(_cell(case, row) for case in cases.values())] for row in _rows(cases)]
             parts.append(markdown(headings, rows))
@@ -36,6 +46,11 @@ def tables(data: dict) -> str:
         for name, case in data["cases"].items()
         for row, why in case["absent"].items()
         if why.startswith("failed")
+    ]
+    notes += [
+        f"- {name}: a C++ env runs {text}"
+        for name, case in data["cases"].items()
+        for text in _differences(case)
     ]
     notes += [
         f"- {name}: {row} is {figure(times)} times as fast as {ours}"
@@ -66,12 +81,13 @@ def losses(case: dict) -> list[tuple[str, str, float]]:
 
 
 def draw_plots(data: dict, folder: Path) -> list[Path]:
-    """One for each group that has been measured, and a short one for the README."""
+    """One for each section that has been measured, and a short one for the README."""
     canvases = {}
-    for group in ("workloads", *SWEEPS):
-        if cases := _cases(data, group):
-            canvases[group] = _by_peer(cases) if group == "workloads" else _sweep(cases, SWEEPS[group])
-    if cases := {name: data["cases"][name] for name in HEADLINE if name in data["cases"]}:
+    for section in SECTIONS:
+        if cases := _cases(data, section):
+            canvases[section] = _sweep(cases, SWEEPS[section]) if section in SWEEPS else _by_peer(cases)
+    bare = {name: data["cases"][name] for name in BARE_TITLES if name in data["cases"]}
+    if cases := _cases(data, "stacks") or bare:
         canvases["headline"] = _headline(cases)
     for name, canvas in canvases.items():
         canvas.supxlabel(hardware(data["machine"]), fontsize="small", color="grey")
@@ -80,30 +96,45 @@ def draw_plots(data: dict, folder: Path) -> list[Path]:
 
 
 def _headline(cases: dict):
-    """Like with like: all that step the same Python env in lockstep, fastest first over all panels."""
+    """All that step in lockstep, fastest first. C++ envs come last, if their rows say what differs."""
     from matplotlib.figure import Figure
 
-    def like_for_like(figures: dict) -> bool:
-        return "setting" in figures and not figures["first_ready"] and not figures["native"]
+    def shown(figures: dict) -> bool:
+        lockstep = "setting" in figures and not figures["first_ready"]
+        return lockstep and (not figures["native"] or "differs" in figures)
+
+    def place(row: str) -> tuple[bool, float]:
+        shares = [
+            panel[row]["median"] / max(rate["median"] for rate in panel.values())
+            for panel in panels
+            if row in panel
+        ]
+        return "C++" in row, -statistics.geometric_mean(shares)
 
     panels = [
-        {
-            row: figures["steps_per_second"]
-            for row, figures in case["contenders"].items()
-            if like_for_like(figures)
-        }
+        {row: figures["steps_per_second"] for row, figures in case["contenders"].items() if shown(figures)}
         for case in cases.values()
     ]
-    rows = [row for row in panels[0] if all(row in panel for panel in panels)]
-    rows.sort(key=lambda row: -math.prod(panel[row]["median"] for panel in panels))
-    canvas = Figure(figsize=(2 + 2.2 * len(panels), 1.3 + 0.27 * len(rows)), layout="constrained")
-    canvas.suptitle("Env steps per second, with every library stepping the same Python envs", weight="bold")
+    rows = sorted(dict.fromkeys(row for panel in panels for row in panel), key=place)
+    canvas = Figure(figsize=(3 + 1.9 * len(panels), 1.7 + 0.27 * len(rows)), layout="constrained")
+    envs = (
+        "under the usual training wrappers"
+        if cases.keys() <= STACK_TITLES.keys()
+        else "on the same Python envs"
+    )
+    canvas.suptitle(f"Env steps per second in lockstep, {envs}", weight="bold", wrap=True)
     every_axes = canvas.subplots(1, len(panels), squeeze=False)[0]
     for axes, panel, (name, case) in zip(every_axes, panels, cases.items(), strict=True):
-        draw_bars(axes, {row: panel[row] for row in rows})
-        axes.set_title(f"{HEADLINE[name]}, {case['num_envs']} envs", loc="left", fontsize="medium")
-        axes.margins(x=0.45)
-        axes.xaxis.set_visible(False)
+        draw_bars(axes, {row: panel.get(row, _NOT_MEASURED) for row in rows})
+        for row, label in zip(rows, axes.texts, strict=True):
+            if row not in panel:
+                label.set(text=f" {_cell(case, row)}", color="grey")
+        title = (STACK_TITLES | BARE_TITLES)[name]
+        axes.set_title(f"{title}, {case['num_envs']} envs", loc="left", fontsize="medium")
+        note = "\n".join(textwrap.fill(f"C++: {text}", 27) for text in _differences(case))
+        axes.set_xlabel(note, loc="left", fontsize="small", color="grey")
+        axes.margins(x=0.55)
+        axes.set_xticks([])
         axes.spines["bottom"].set_visible(False)
         axes.tick_params(left=False, labelleft=axes is every_axes[0])
     return canvas
@@ -122,6 +153,8 @@ def _by_peer(cases: dict):
         rates = {row: rate for row, rate in rates.items() if rate["median"] <= limit}
         axes = canvas.add_subplot(lines, columns, place, title=f"{name}, {case['num_envs']} envs")
         draw_bars(axes, dict(sorted(rates.items(), key=lambda item: -item[1]["median"])))
+        axes.set_xlabel("\n".join([axes.get_xlabel(), *(f"C++: {text}" for text in _differences(case))]))
+        axes.xaxis.label.set_fontsize("small")
     return canvas
 
 
@@ -152,8 +185,17 @@ def _sweep(cases: dict, x_label: str):
     return canvas
 
 
-def _cases(data: dict, group: str) -> dict:
-    return {name: case for name, case in data["cases"].items() if case["group"] == group}
+def _cases(data: dict, section: str) -> dict:
+    """A section is a group, except that the stacks are shown apart from the other workloads."""
+    return {
+        name: case
+        for name, case in data["cases"].items()
+        if section == ("stacks" if case.get("stack") else case["group"])
+    }
+
+
+def _differences(case: dict) -> list[str]:
+    return list(dict.fromkeys(row["differs"] for row in case["contenders"].values() if "differs" in row))
 
 
 def _rows(cases: dict) -> list[str]:

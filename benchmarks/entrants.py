@@ -41,10 +41,10 @@ class Entrant:
 
 
 def entrants(case: Case, cores: int) -> Iterator[Entrant]:
-    """The sweeps have only those that step in lockstep, and pong84 is there for the C++ envs."""
+    """The sweeps have only those that step in lockstep, and the stacks have no Tianshou or TorchRL."""
     python = list(_python_entrants(case, cores))
-    if case.workload.name == "pong84":
-        python = [entrant for entrant in python if entrant.library in ("shmvec", "gymnasium")]
+    if case.stack:
+        python = [entrant for entrant in python if entrant.library not in ("tianshou", "torchrl")]
     for entrant in (*python, *_native_entrants(case, cores)):
         if entrant.settings and (case.group == "workloads" or not entrant.first_ready):
             yield entrant
@@ -101,7 +101,7 @@ def _native_entrants(case: Case, cores: int) -> Iterator[Entrant]:
         if library in case.native:
             name, options = case.native[library]
             # With a very cheap env, one thread can beat several.
-            threads = sorted({1, cores}) if name.startswith("CartPole") else [cores]
+            threads = sorted({1, cores}) if name.startswith(("CartPole", "Pendulum")) else [cores]
             for batch_size in count, count // 2:
                 yield Entrant(
                     label,

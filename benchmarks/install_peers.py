@@ -1,6 +1,6 @@
 """Installs the peers that shmvec does not depend on, into virtual environments of their own.
 
-Each gets this environment's versions of Gymnasium, MuJoCo and ale-py, so that all step the same envs.
+Each gets this environment's versions of numpy, Gymnasium, MuJoCo and ale-py, so that all step the same envs.
 """
 
 from __future__ import annotations
@@ -34,17 +34,18 @@ def create(name: str) -> list[str]:
     if not python_of(name).exists():
         venv.create(python_of(name).parent.parent, with_pip=True, symlinks=True)
     pip_install(name, *same("torch"))  # Alone and first, or a peer would choose its own build.
-    return same("gymnasium", "mujoco", "ale-py", "imageio", "cloudpickle", "psutil", "posix_ipc")
+    return same("numpy", "gymnasium", "mujoco", "ale-py", "imageio", "cloudpickle", "psutil", "posix_ipc")
 
 
 def install_peers() -> None:
-    pins = create("peers") + same("numpy")
+    pins = create("peers")
     pip_install("peers", "--only-binary=envpool", "envpool~=1.2", "tianshou==2.1.0", "torchrl==0.15.0", *pins)
 
 
 def install_pufferlib() -> None:
-    """Only its pure-Python vectoriser, and beside a newer Gymnasium than it declares."""
-    pip_install("pufferlib", *create("pufferlib"), "numpy<2", "gym==0.23.0", "setuptools", "wheel")
+    """Only its pure-Python vectoriser, and beside a newer numpy and Gymnasium than it declares."""
+    pins = create("pufferlib") + same("stable-baselines3", "opencv-python-headless")  # For the Atari stacks.
+    pip_install("pufferlib", *pins, "gym==0.23.0", "setuptools", "wheel")
     with tempfile.TemporaryDirectory() as shim:
         # With its C envs switched off, PufferLib's setup.py reads a name that it never defined.
         Path(shim, "sitecustomize.py").write_text("import builtins\nbuiltins.c_extension_paths = []\n")

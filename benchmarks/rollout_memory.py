@@ -1,5 +1,7 @@
-"""The memory that collecting image rollouts needs: beyond the two that a training loop holds, or with
-`--frame-stack`, for one rollout of 128 x 128 stacks of four Atari-sized frames.
+"""The memory that collecting image rollouts needs.
+
+It measures what is needed beyond the two rollouts that a training loop holds or, with `--frame-stack`, for
+one rollout of 128 x 128 stacks of four Atari-sized frames.
 
 Counted are all shared segments at their full size, whichever process maps them, and the private memory
 that the parent and the workers gain. The exit status is 1 if the target is missed.

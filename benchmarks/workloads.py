@@ -109,7 +109,7 @@ WORKLOADS = {
     )
 }
 
-#: Envs as people train on them. `stacks.py` measures these.
+#: Envs as people train on them. `stacks.py` and `compare.py` measure these.
 STACKS = {
     workload.name: workload
     for workload in (

@@ -6,6 +6,7 @@ import pytest
 from benchmarks import compare, compare_view, entrants, result_file
 from benchmarks.cases import all_cases
 from benchmarks.install_peers import ROOT
+from benchmarks.workloads import STACKS
 from shmvec.errors import ShmvecError
 
 QUICK = ["--rounds", "1", "--slice", "0.01"]
@@ -29,6 +30,32 @@ def test_pieces_merge_and_a_missing_peer_is_shown(tmp_path, monkeypatch, capsys)
         line.replace("|", "").split() for line in capsys.readouterr().out.split("\n")
     ]
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["count.png", "workloads.png"]
+
+
+def test_a_stack_is_drawn_with_what_its_cpp_env_does_differently(tmp_path, capsys):
+    compare.main(["pendulum-stack", "--out", str(tmp_path), "--peers", "envpool", "tianshou", *QUICK])
+    cases = result_file.load(tmp_path / "results.json")["cases"]
+    rows = cases["pendulum-stack"]["contenders"]
+    assert cases["pendulum-stack"]["absent"] == {} and "Tianshou" not in rows
+    assert {name for name in rows if "differs" in rows[name]} == {name for name in rows if "EnvPool" in name}
+    assert "pendulum-stack: a C++ env runs the env alone" in capsys.readouterr().out
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["headline.png", "stacks.png"]
+
+    cases["pong84"] = {"num_envs": 2, "contenders": {}, "absent": {"EnvPool (C++ env)": "failed: no ROM"}}
+    cases["pong84"]["contenders"][compare.REFERENCE] = rows[compare.REFERENCE]
+    pendulum, pong = compare_view._headline(cases).axes
+    assert pendulum.get_yticklabels()[-1].get_text() == "EnvPool (C++ env)"
+    assert pendulum.get_xlabel().startswith("C++: the env alone")
+    assert [label.get_text().strip() for label in pong.texts].count("failed") == 1
+
+
+def test_every_stack_meets_every_main_peer():
+    stacks = {name: case for name, case in all_cases(2).items() if "stacks" in case.selectors}
+    assert list(stacks) == list(compare_view.STACK_TITLES) and len(stacks) == 5
+    for name, case in stacks.items():
+        assert case.workload == STACKS[name]
+        libraries = {entrant.library for entrant in entrants.entrants(case, 2)}
+        assert libraries >= {"shmvec", "gymnasium", "stable_baselines3", "pufferlib", "envpool"}
 
 
 def test_results_from_elsewhere_are_not_mixed_in(tmp_path):
