@@ -12,6 +12,7 @@ import argparse
 import copy
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -43,11 +44,13 @@ class ShmPettingZooVecEnv(PettingZooVecEnv):
         self.envs = envs = shmvec.ShmVectorEnv(
             joint_fns, context=context, autoreset_mode="SameStep", **options
         )
+        observations: Any = envs.single_observation_space
+        actions: Any = envs.single_action_space
         super().__init__(
             envs.num_envs,
-            dict(envs.single_observation_space["agents"]),
-            dict(envs.single_action_space),
-            list(envs.single_action_space),
+            dict(observations["agents"]),
+            dict(actions),
+            list(actions),
             metadata=envs.metadata,
             render_mode=envs.render_mode,
         )
@@ -145,7 +148,7 @@ class JointEnv(gym.Env):
         self.env = env = env_fn()
         self._agents = agents = list(env.possible_agents)
         self.metadata, self.render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
-        self.action_space = spaces.Dict([(agent, env.action_space(agent)) for agent in agents])
+        self.action_space: spaces.Dict = spaces.Dict([(agent, env.action_space(agent)) for agent in agents])
         self.observation_space = spaces.Dict(
             agents=spaces.Dict([(agent, env.observation_space(agent)) for agent in agents]),
             outcomes=spaces.Box(-np.inf, np.inf, (len(agents), 3), np.float64),
@@ -160,7 +163,8 @@ class JointEnv(gym.Env):
             super().__setattr__(name, value)
 
     def reset(self, *, seed=None, options=None):
-        return self._joint(*self.env.reset(seed=seed, options=options), outcomes=({}, {}, {}))
+        obs, infos = self.env.reset(seed=seed, options=options)
+        return self._joint(obs, infos, outcomes=({}, {}, {}))
 
     def step(self, actions):
         given = {a: _as_action(self.action_space[a], x) for a, x in actions.items() if not np.isnan(x).all()}

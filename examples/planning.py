@@ -27,7 +27,7 @@ def plan(pool, rng):
     pool.copy_env(REAL, COPIES)
     plans = random_plans(rng)
     returns = sum(pool.step(actions, COPIES).rewards for actions in plans)
-    return plans[0, returns.argmax()]
+    return plans[0, np.argmax(returns)]
 
 
 def play(pool, act):

@@ -48,6 +48,7 @@ class RslRlEnv(VecEnv):
         if not isinstance(pool.action_space, gym.spaces.Box):
             pool.close()
             raise TypeError(f"rsl-rl needs a Box of actions, but the envs have {pool.action_space}")
+        self._action_shape = pool.action_space.shape
         self.num_envs, self.num_actions = pool.num_envs, gym.spaces.flatdim(pool.action_space)
         self.device, self.cfg, self.step_dt = device, cfg or {}, step_dt
         self.max_episode_length = max_episode_length
@@ -63,7 +64,7 @@ class RslRlEnv(VecEnv):
 
     def step(self, actions):
         """Take actions [N, num_actions]. Returns observations, rewards [N], dones [N] and extras."""
-        batch = self.pool.step(actions.reshape(len(actions), *self.pool.action_space.shape))
+        batch = self.pool.step(actions.reshape(len(actions), *self._action_shape))
         obs, ended = _groups(batch.obs), batch.terminated | batch.truncated
         infos = [batch.infos, batch.infos.get("final_info", {})]
         self.episode_length_buf += 1

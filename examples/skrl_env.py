@@ -8,6 +8,7 @@ Copy this file and use `SkrlMultiAgentEnv` in place of `wrap_env`, or run it:
 import argparse
 import time
 from contextlib import closing, suppress
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -49,7 +50,7 @@ class SkrlMultiAgentEnv(MultiAgentEnvWrapper):
     """
 
     def __init__(self, env_fns, *, device=None, **options):
-        mode = "NextStep" if len(env_fns) == 1 else "SameStep"
+        mode: Any = "NextStep" if len(env_fns) == 1 else "SameStep"
         super().__init__(shmvec.MultiAgentVecEnv(env_fns, autoreset_mode=mode, **options))
         self._device, self._seed = config.torch.parse_device(device), config.torch.key
         self._state_space = None
@@ -102,7 +103,8 @@ class SkrlMultiAgentEnv(MultiAgentEnvWrapper):
             return dict.fromkeys(self.possible_agents)
         states = self._env.state()
         if isinstance(states, tuple):  # They are not arrays, and come one by one.
-            states = concatenate(space, states, create_empty_array(space, self.num_envs))
+            batch: Any = create_empty_array(space, self.num_envs)
+            states = concatenate(space, states, batch)
         return dict.fromkeys(self.possible_agents, self._flat(space, states))
 
     def render(self, *args, **kwargs):

@@ -131,13 +131,13 @@ class Unsaved(Sound):
 
 
 class Forgetful(Sound):
-    """Its own state leaves out the generator."""
+    """Its own state leaves out the step count."""
 
     def state_dict(self):
-        return {"t": self.t}
+        return {}
 
     def load_state_dict(self, state):
-        self.t = state["t"]
+        self.t = -1
 
 
 class ByIndex(Sound):
