@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check
+JOBS ?= 2
 # These fork thousands of workers, which is slow from a process that has imported all that the rest do.
 FORKING = tests/engine tests/context tests/pickling tests/server
 
-.PHONY: demo test test-installs test-conda lint docs
+.PHONY: demo test test-main test-apart test-installs test-conda lint docs
 
 demo: .venv/.core
 	.venv/bin/shmvec bench CartPole-v1
@@ -11,9 +12,14 @@ demo: .venv/.core
 # Compiled first: under PYTHONDONTWRITEBYTECODE, each of a thousand workers would do that for itself.
 test: .venv/.test .venv-legacy/.test
 	.venv/bin/python -m compileall -q shmvec tests benchmarks
-	.venv-legacy/bin/python -m pytest -q tests/legacy
+	$(MAKE) --no-print-directory --keep-going --jobs=2 test-main test-apart
+
+test-main:
+	.venv/bin/python -m pytest -q -n $(JOBS) --dist loadfile $(addprefix --ignore ,tests/legacy $(FORKING))
+
+test-apart:
 	.venv/bin/python -m pytest -q $(FORKING)
-	.venv/bin/python -m pytest -q $(addprefix --ignore ,tests/legacy $(FORKING))
+	.venv-legacy/bin/python -m pytest -q tests/legacy
 
 # Each extra alone, at the newest and at the lowest declared versions.
 test-installs:

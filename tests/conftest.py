@@ -11,6 +11,8 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import eventually
+
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 # A shell starts a background job with SIGINT ignored, and every process below it inherits that.
@@ -49,7 +51,11 @@ def _holdings():
     shared = {
         each for each in shared if "/pym-" not in each
     }  # multiprocessing keeps its heap for later values.
-    return _children() | shared | {str(path) for path in Path("/dev/shm").glob("*shmvec*")}
+    return _children() | shared
+
+
+def _names():
+    return set(Path("/dev/shm").glob("*shmvec*"))
 
 
 def pytest_configure(config):
@@ -61,10 +67,24 @@ def pytest_collection_finish():
     gc.freeze()  # Or each collection, here and in forked workers, would walk all of torch and the like.
 
 
+@pytest.fixture(scope="session")
+def new_names():
+    """For each name in /dev/shm, the test during which it appeared.
+
+    A name may belong to a pool that is starting in a parallel test, so it has until the end to go.
+    """
+    tests = {}
+    yield tests
+    eventually(lambda: not tests.keys() & _names())
+    if left := {str(name): tests[name] for name in tests.keys() & _names()}:
+        pytest.fail(f"left behind by these tests, or by one that ran beside them: {left}")
+
+
 @pytest.fixture(autouse=True)
-def nothing_left_behind(request):
-    before = _holdings()
+def nothing_left_behind(request, new_names):
+    before, names = _holdings(), _names()
     yield
+    new_names.update(dict.fromkeys(_names() - names, request.node.nodeid))
     if request.node.get_closest_marker("keeps_processes"):
         return
     deadline = time.monotonic() + 2

@@ -106,7 +106,7 @@ def run_script(source, folder, **kwargs):
     """Run a script that must succeed, and return what it printed."""
     with start_script(source, folder, **kwargs) as process:
         try:
-            out, err = process.communicate(timeout=120)
+            out, err = process.communicate(timeout=360)
         finally:
             process.kill()
     assert process.returncode == 0, err

@@ -6,8 +6,6 @@ import subprocess
 import sys
 import typing
 
-import pytest
-
 from shmvec.vector.vector_env import ShmVectorEnv, ShmVectorEnvOptions
 from shmvec.workers.options import Options, PoolOptions
 from tests.support import ROOT
@@ -24,6 +22,8 @@ follow_imports = silent
 disable_error_code = var-annotated, assignment
 
 [mypy-torch.*,stable_baselines3.*,ray.*,numba.*,jax.*,matplotlib.*,rich.*,minari.*,pettingzoo.*,mpe2.*]
+follow_imports = skip
+[mypy-tianshou.*,skrl.*,rsl_rl.*,tensordict.*]
 follow_imports = skip
 """
 
@@ -78,6 +78,22 @@ shmvec.connect("sim", num_workers=4)  # rejected
 WorkerSet(creator, policy, num_workers=2, backend="rey")  # rejected
 WorkerSet(creator, policy, num_workers=2, batch_mode="whole")  # rejected
 WorkerSet(creator, policy, num_workers=2, pin_workers=True)  # rejected
+
+class Mine(shmvec.Pool):
+    def __init__(self, env_fns, *, colour: str): ...
+
+shmvec.connect("sim", shmvec.Pool, batch_size=4, max_restarts=1).recv()
+shmvec.connect("sim", shmvec.Pool, wait=None, batch_size=4).recv()
+shmvec.connect("sim", shmvec.RolloutCollector, 32, wait=5, seed=0).collect
+shmvec.connect("sim", shmvec.Driver, wait=5, mode="eval").on_step
+shmvec.connect("sim", Mine, colour="red").recv()
+
+shmvec.connect("sim", max_restart=1)  # rejected
+shmvec.connect("sim", shmvec.Pool, batch_siz=4)  # rejected
+shmvec.connect("sim", shmvec.Pool, horizon=4)  # rejected
+shmvec.connect("sim", shmvec.Pool, wiat=4)  # rejected
+shmvec.connect("sim", shmvec.Pool, wait=5, batch_siz=4)  # rejected
+shmvec.connect("sim", shmvec.RolloutCollector, wait=5, horizon="32")  # rejected
 """
 
 
@@ -91,7 +107,6 @@ def test_the_typed_vector_kwargs_are_the_keywords_of_the_class():
 
 
 def test_mypy_rejects_mistakes_and_accepts_the_examples(tmp_path):
-    pytest.importorskip("mypy")
     (tmp_path / "mypy.ini").write_text(CONFIG)
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "mypy", "script.py", *(ROOT / "examples").glob("*.py")]

@@ -1,6 +1,5 @@
 """Keeps a test's Ray apart from the user's: its own folders, and no cluster but the one that it starts."""
 
-import functools
 import os
 import pickle
 import tempfile
@@ -9,9 +8,8 @@ from pathlib import Path
 from tests.support import ROOT, run_script
 
 
-@functools.cache
 def seen_on_ray():
-    """What scenario.py saw. It runs once, since each start of Ray takes seconds."""
+    """What scenario.py saw."""
     # The folder is short, as Ray puts sockets in it.
     with tempfile.TemporaryDirectory(prefix="r", dir="/tmp", ignore_cleanup_errors=True) as folder:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

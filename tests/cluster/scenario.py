@@ -85,7 +85,7 @@ def private_cluster():
     seen["private"] = look_around()
     seen["lacking"] = error_of(lambda: on_ray(worker_resources={"moon": 1}))
     seen["hung"] = error_of(worker.apply, lambda _: 10**10**10)  # It never lets go of the GIL.
-    seen["example"] = run_example("--backend=ray", "--iterations=3")
+    seen["example"] = [run_example(f"--backend={backend}", "--iterations=3") for backend in ("ray", "local")]
     with on_ray(step_timeout=60, max_restarts=0, worker_init=set_greeting) as mortal:
         seen["init"] = mortal.foreach_env(lambda env: env.greeting)[1][0]
         seen["crashed"] = error_of(mortal.remote_workers()[0].apply, lambda _: os._exit(1))

@@ -15,6 +15,11 @@ def test_functions_and_worker_init_run_in_an_actor(seen):
     assert (seen["list"], seen["init"]) == ([1, 2, 3], "1")
 
 
+def test_the_example_gives_the_numbers_of_the_local_backend(seen):
+    on_ray, local = seen["example"]
+    assert on_ray == local and len(local) == 3
+
+
 def test_actors_accelerate_their_envs(seen):
     assert "ClipAction" in seen["accelerated"]
 

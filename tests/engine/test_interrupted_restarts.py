@@ -93,3 +93,19 @@ def test_an_interrupt_anywhere_in_a_large_message_leaks_nothing():
         assert pool.get_attr("large") == [value]
         assert holdings() == before
     assert len(interrupter.visited) > 10
+
+
+@pytest.mark.parametrize("method", ["recycle_workers", "load_state_dict"])
+def test_after_an_interrupt_anywhere_all_envs_stand_at_one_step(method):
+    interrupter = Interrupter("stepping/states", "workers/group")
+    with shmvec.Pool(counters(2, length=10**6), num_workers=2, start_method="fork") as pool:
+        pool.reset()
+        state, t, place = pool.state_dict(), 0, True
+        arguments = [state] if method == "load_state_dict" else []
+        while place:
+            place = interrupter.run(lambda: getattr(pool, method)(*arguments))
+            rewards = pool.step([0, 0]).rewards.tolist()
+            assert rewards in [[t + 1] * 2, *[[1, 1]] * len(arguments)], place
+            t = pool.step([0, 0]).rewards[0]
+        assert pool.stats()["restarts"] == 0
+    assert len(interrupter.visited) > 50
