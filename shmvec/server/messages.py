@@ -33,6 +33,7 @@ HANDLERS = {
     "hand_over": "shmvec.workers.saving:hand_over",
     "take_over": "shmvec.workers.saving:take_over",
     "beat": "shmvec.workers.session:Session.beat",
+    "steps_in_turn": "shmvec.workers.session:Session.steps_in_turn",
     "get": "shmvec.envs.access:get",
     "has": "shmvec.envs.access:has",
     "is_wrapped": "shmvec.envs.access:is_wrapped",
@@ -48,7 +49,6 @@ HANDLERS = {
     "as_rollout_game": "shmvec.envs.multi_agent:as_rollout_game",
     "on_parallel_env": "shmvec.envs.multi_agent:on_parallel_env",
     "give_final_state": "shmvec.envs.multi_agent:give_final_state",
-    "steps_in_turn": "shmvec.stepping.first_ready:steps_in_turn",
     "prefetch": "shmvec.vector.prefetch:_start",
     "trace": "shmvec.stepping.trace:_join",
 }

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from shmvec.buffers.tree import Array
-from shmvec.envs.python import PythonBlock
 from shmvec.errors import ShmvecError, UsageError
 from shmvec.stepping.results import SCRATCH, Batch
 from shmvec.stepping.selection import Selection, bit_mask
@@ -24,11 +23,6 @@ _ORDERS_PER_ESTIMATE = 256  # For each worker.
 _NO_ENVS = np.zeros(0, np.int64)
 
 
-def steps_in_turn(session: Session) -> bool:
-    """Compiled and batched envs step together, so none of them finishes before its neighbours."""
-    return isinstance(session.block, PythonBlock)
-
-
 class FirstReady:
     """`_entries` changes by single stores, so an interrupt cannot leave it half changed.
 
@@ -39,7 +33,7 @@ class FirstReady:
     def __init__(self, stepper: Stepper, batch_size: int) -> None:
         self._stepper, self._group, self.batch_size = stepper, stepper.group, batch_size
         self._entries: list[_Entry] = []  # Oldest first.
-        self._step_in_turn = all(stepper.broadcast(steps_in_turn))
+        self._step_in_turn = all(stepper.broadcast(Session.steps_in_turn))
         self._in_lockstep = False  # Whether the last `recv` waited for all envs.
         self._round_ns = _MOST_PIECES * _ORDER_NS  # A step of all envs of the slowest worker, once measured.
         self._counted = np.zeros((len(stepper.splits), 2), np.int64)  # Env steps and busy nanoseconds, then.

@@ -57,7 +57,7 @@ class PoolOptions(ShmVecEnvOptions, total=False):
             them faster. 0 runs the envs in the caller's process.
         step_timeout: Seconds that one env's step, reset or call may take before its worker counts as hung.
             The default, None, is no limit.
-        start_timeout: The same for one env's construction; 600 by default.
+        start_timeout: The same for one env's construction, and for imports; 600 by default.
         close_timeout: Seconds for each env's `close`; 10 by default, and None for no limit. A worker that is
             stuck in a step is killed within 3 s. Any kill gives a warning.
         max_restarts: How many failures, in all, are repaired before the error is raised; 0 by default. At its

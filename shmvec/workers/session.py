@@ -17,6 +17,7 @@ from shmvec.buffers.schema import Form, Schema
 from shmvec.buffers.step_buffers import TABLES, StepBuffers
 from shmvec.buffers.tree import Shape, Tree
 from shmvec.envs.block import Block, BlockBuffers, EnvsFailed, SlotView
+from shmvec.envs.python import PythonBlock
 from shmvec.ipc.channel import Channel, ChannelClosed, MemoryChannel, Message
 from shmvec.ipc.descriptors import Descriptor
 from shmvec.ipc.semaphore import poster
@@ -195,7 +196,8 @@ class Session:
     def _answer(self, seq: int, tag: int) -> None:
         """A call that raises costs the caller an error, and the worker nothing."""
         try:
-            function, args = self._request(seq)
+            with self.starting():  # Unpickling may import modules.
+                function, args = self._request(seq)
             result = function(self, *args)
             try:
                 payload = self.codec.dumps(result)
@@ -266,6 +268,10 @@ class Session:
         for values in self._pickled:
             values.clear()
         return taken
+
+    def steps_in_turn(self) -> bool:
+        """Compiled and batched envs step together, so none of them finishes before its neighbours."""
+        return isinstance(self.block, PythonBlock)
 
     def import_modules(self, names: Sequence[str]) -> None:
         with self.starting():

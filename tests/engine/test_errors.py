@@ -13,7 +13,7 @@ import gymnasium as gym
 import pytest
 
 import shmvec
-from tests.support import Counter, counters, eventually, is_running
+from tests.support import Counter, counters, eventually, is_running, run_script
 
 ZEROS = [0] * 4
 
@@ -244,3 +244,18 @@ def test_a_job_that_ends_just_as_it_is_looked_at_starts_no_timeout():
         (link,) = pool._stepper.group.links
         assert eventually(lambda: not link.is_busy())
         assert link.silence() == link.silence() == 0
+
+
+def test_what_a_call_has_to_import_does_not_count_against_step_timeout(tmp_path):
+    (tmp_path / "slow_to_import.py").write_text("import time\ntime.sleep(1.5)\nclass Setting: ...")
+    script = """
+        import shmvec
+        from tests.support import Counter
+
+        with shmvec.Pool([Counter], num_workers=1, step_timeout=0.7) as pool:
+            import slow_to_import
+
+            pool.set_attr("setting", slow_to_import.Setting())
+            print(type(pool.get_attr("setting")[0]).__name__)
+    """
+    assert run_script(script, tmp_path) == "Setting\n"
