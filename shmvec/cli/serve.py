@@ -1,4 +1,4 @@
-"""`shmvec serve`: keeps envs loaded for one trainer after another."""
+"""`shmvec serve`: keeps envs loaded while trainers come and go."""
 
 from __future__ import annotations
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from shmvec.envs.block import BlockFactory, EnvSpec
 from shmvec.envs.spaces import same_space
+from shmvec.errors import ShmvecError
 from shmvec.ipc.semaphore import unlink_semaphore
 from shmvec.server.env_kinds import build_served
 from shmvec.workers import faults
@@ -170,6 +171,8 @@ class ServedWorkers:
             self.supervisor.replace(list(reasons))
             for record in records:
                 record.broken = None
+        except (ShmvecError, OSError) as error:  # The server is out of descriptors, processes or memory.
+            raise faults.StartFailed(error) from None
         finally:
             for record in records:
                 record.loading = False
@@ -212,8 +215,9 @@ class ServedWorkers:
 
     def _note_deaths(self, workers: Sequence[int]) -> None:
         for worker in self.supervisor.dead(workers):
-            record, exitcode = self._records[worker], self.supervisor.autopsy(worker, False)[0]
-            record.broken = record.broken or f"it ended with exit code {exitcode}"
+            if self.is_sound(worker):  # After a failed restart, there may be no process left to examine.
+                exitcode, _ = self.supervisor.autopsy(worker, False)
+                self._records[worker].broken = f"it ended with exit code {exitcode}"
 
     def _release(self, workers: Iterable[int]) -> None:
         with self._released:

@@ -1,6 +1,7 @@
 """Servers that load, fail, stop and die."""
 
 import os
+import resource
 import signal
 import threading
 
@@ -94,6 +95,19 @@ def test_envs_that_cannot_be_built_again_fail_one_trainer_and_not_the_server(tmp
             shmvec.connect("sim")
         assert "env 2, during construction" in str(caught.value.__cause__)
         (tmp_path / "unbuildable").unlink()
+        with shmvec.connect("sim") as envs:
+            assert_equals_a_serial_run(envs, seed=0, steps=3)
+
+
+def test_a_server_outlasts_running_out_of_descriptors_as_it_replaces_a_worker(tmp_path):
+    with serving(tmp_path, "sim") as server:
+        assert eventually(lambda: not ask_status("sim")["loading"])
+        worker = ask_status("sim")["workers"][0]["pid"]
+        limits = resource.prlimit(server.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        os.kill(worker, signal.SIGKILL)
+        assert eventually(lambda: "again: ShmvecError: out of file descriptors" in server.log.read_text())
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, limits)
         with shmvec.connect("sim") as envs:
             assert_equals_a_serial_run(envs, seed=0, steps=3)
 
