@@ -355,6 +355,10 @@ class ShmVectorEnv(StateOwner, VectorEnv):
     def __del__(self) -> None:
         """Does nothing, where older base classes would close. The stepper closes itself when collected."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The stepper comes first, so that `pickle` raises its error and not one about a lambda."""
+        return {"_stepper": self._stepper} | vars(self)
+
     def _require_open(self) -> None:
         if self.closed:
             raise ClosedEnvironmentError(f"this {type(self).__name__} is closed")

@@ -3,6 +3,7 @@
 import inspect
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 from functools import partial
@@ -242,3 +243,9 @@ def test_discrete_actions_may_differ_in_number_but_not_in_kind():
         assert envs.action_space == gym.spaces.MultiDiscrete([2, 5])
     with pytest.raises(shmvec.ShmvecError, match="only in their bounds"):
         forked([*discrete, partial(acting_in, gym.spaces.Box(0, 1, (), np.int64))], num_workers=1)
+
+
+def test_pickling_says_what_to_do_though_the_factories_are_lambdas():
+    envs = shmvec.ShmVectorEnv([lambda: Counter()], num_workers=0)
+    with envs, pytest.raises(TypeError, match="cannot copy or pickle this object"):
+        pickle.dumps(envs)
