@@ -15,12 +15,15 @@ from typing import Any
 
 from shmvec.cli.arguments import BadUsage
 
-_CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf, "nan": math.nan}
+_CONSTANTS = {"true": True, "false": False, "null": None, "nan": math.nan}
+_CONSTANTS |= dict.fromkeys(["inf", "infinity"], math.inf)
 # Each is a constant to some people and text to others. As text, all of them would count as true.
 _AMBIGUOUS = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "None"}
 # How a value begins that was not meant as text: a bracket, any kind of quote, a call, or a library's name.
 _CODE = re.compile(r"""[\[({'"\u2018\u2019\u201c\u201d]|[\w.]+\(|lambda\b.*:|(np|numpy|math)\.""")
 _ARITHMETIC = re.compile(r"[-+]?[\d.]+(e-?\d+)?(\s*(\*\*|[-+*/])\s*-?[\d.]+(e-?\d+)?)+")
+# A constant or a number, and then another keyword. As text, "false,size:8" would count as true.
+_JOINED = re.compile(r"(true|false|none|null|[-+]?[\d.]+(e-?\d+)?)[,;\s]+[a-z_]\w*[:=]", re.IGNORECASE)
 _ONLY_LITERALS = "values are numbers, strings, true, false, None, and lists, tuples and dicts of those"
 
 
@@ -51,6 +54,8 @@ def _advice(word: str, flag: str) -> str:
 
 
 def _parse(text: str) -> Any:
+    if text.isidentifier() and not text.isascii():  # Python's parser would normalise its characters.
+        return text
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes and of `1in`.
             node = ast.parse(text, mode="eval").body
@@ -67,6 +72,8 @@ def _parse(text: str) -> Any:
         raise ValueError(f"that is no complete literal, and nothing is evaluated; {_ONLY_LITERALS}")
     if _ARITHMETIC.fullmatch(text):
         raise ValueError("nothing is evaluated, so write the result")
+    if _JOINED.match(text):
+        raise ValueError("give each key:value as a word of its own, with spaces between and no commas")
     # A shell expands a tilde only at the start of a word.
     return os.path.expanduser(text) if text.startswith("~/") else text
 

@@ -80,6 +80,7 @@ def write(tmp_path, monkeypatch):
     ("text", "expected"),
     [
         *[("3", 3), ("-1e-3", -0.001), ("1_000", 1000), ("-inf", -math.inf), (" 3\r", 3)],
+        *[("Infinity", math.inf), ("[-Infinity]", [-math.inf]), ("\u00b5m", "\u00b5m")],
         *[("true", True), ("False", False), ("FALSE", False), ("None", None), ("null", None)],
         *[("rgb_array", "rgb_array"), ("'3'", "3"), ('"no"', "no"), ("''", ""), ("two words", "two words")],
         *[("4x4", "4x4"), ("007", "007"), ("1.2.3", "1.2.3"), ("1#2", "1#2"), ("a,b", "a,b"), ("...", "...")],
@@ -115,6 +116,8 @@ def test_values_are_read_and_written_back(text, expected, monkeypatch):
         "none",
         "[a.b]",
         "“x”",
+        "false,map_name:8x8",
+        "0.5 size=3",
     ],
 )
 def test_what_is_no_literal_is_refused_with_a_way_to_pass_it_as_text(text, tmp_path, monkeypatch):
