@@ -162,7 +162,9 @@ class _Recipe(NamedTuple):
         context = EnvContext(copy.deepcopy(self.config))
         vars(context).update(worker_index=worker_index, vector_index=vector_index, num_workers=num_workers)
         created = build_as(worker_index * self.envs_per_worker + vector_index, self.creator, context)
-        joint = lookup(created, "possible_agents") is not None
+        # The space comes first, since Gymnasium 0.29's wrappers warn of each attribute that they lack.
+        single = isinstance(lookup(created, "observation_space"), gymnasium.Space)
+        joint = not single and lookup(created, "possible_agents") is not None
         env: Any = JointEnv(created) if joint else adapt(created)
         agents = env.possible_agents if joint else None
         try:

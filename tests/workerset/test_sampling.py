@@ -392,3 +392,11 @@ def test_slices_of_a_fragment_join_to_the_same_steps():
     check()
     with pytest.raises(IndexError, match="consecutive rows"):
         whole[::2]
+
+
+def test_a_gymnasium_env_is_not_asked_for_possible_agents():
+    class Team(gym.Wrapper):
+        possible_agents = ("left", "right")
+
+    with alone(lambda context: Team(cartpole(context)), lean, fragment_length=2) as workers:
+        assert [fragment.agent_id for fragment in workers.sample()] == [None]
