@@ -14,6 +14,7 @@ from shmvec.envs.block import as_reward
 from shmvec.episodes.exploration import Explorer
 from shmvec.episodes.infos import own_info
 from shmvec.errors import MismatchError
+from shmvec.policy.answers import widen_floats
 from shmvec.policy.context import call_with_context
 from shmvec.policy.randomness import Streams
 from shmvec.policy.torch_seeding import run_seeding_torch
@@ -170,6 +171,8 @@ def _as_action(leaf: Leaf, value: Any) -> Any:
         value = as_array(value)
     if type(value) is np.ndarray and value.shape == leaf.shape and value.dtype.kind == dtype.kind == "f":
         return value.copy()
+    if dtype.kind == "f" and hasattr(value, "dtype"):
+        value = widen_floats(as_array(value))
     try:
         array = leaf.conform(value)
     except MismatchError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shmvec.buffers.tree import Tree
+from shmvec.buffers.tree import Array, Tree
 
 
 def split_answer(answer: Any, tree: Tree) -> tuple[Any, Mapping[Any, Any]]:
@@ -33,3 +33,9 @@ def transpose_advice(shape: tuple[int, ...], count: int) -> str:
     if len(shape) == 3 and shape[0] != count == shape[1]:
         return "; if it is a recurrent state of [layers, envs, size], return state.transpose(0, 1)"
     return ""
+
+
+def widen_floats(array: Array) -> Array:
+    """JAX's bfloat16 and 8-bit floats as float32, which holds them exactly, as `as_array` does for torch."""
+    dtype = array.dtype
+    return array.astype("float32") if dtype.isbuiltin == 2 and "float" in dtype.name else array

@@ -9,7 +9,7 @@ import numpy as np
 from shmvec.buffers.actions import as_array, checked_column, is_tensor
 from shmvec.buffers.columns import object_array
 from shmvec.buffers.tree import Array, Tree
-from shmvec.policy.answers import split_answer, transpose_advice
+from shmvec.policy.answers import split_answer, transpose_advice, widen_floats
 from shmvec.rollouts.arrays import Cell, Path, Position, StepArrays, name_of
 from shmvec.rollouts.device import Device
 
@@ -70,7 +70,7 @@ class PolicyOutputs:
             if leaf.dtype is None:
                 rows = object_array([None] * count if columns[index] is None else deepcopy(columns[index]))
             else:
-                rows = columns[index] = _native(columns[index])
+                rows = columns[index] = widen_floats(columns[index])
             self.actions.put((index,), cell, rows)
         is_flat = [*extras] == [(name,) for name in given] and not (extras and self._device)
         if is_flat and tree.is_leaf and tree.leaves[0].dtype is not None:
@@ -93,10 +93,10 @@ class PolicyOutputs:
                     self._add_leaves((*path, Position(index)), part, count, leaves)
                 return
         if self._device is None:
-            rows = _native(as_array(value))
+            rows = widen_floats(as_array(value))
         elif is_tensor(value):
             rows = self._device.move(value)
-        elif not is_tensor(rows := self._device.upload(_native(as_array(value)))):
+        elif not is_tensor(rows := self._device.upload(widen_floats(as_array(value)))):
             raise TypeError(f"with a device, the policy's extra {name_of(path)} must be numbers, not objects")
         known = self.extras.get(path)
         expected = (count, *(rows.shape[1:] if known is None else known.shape[2:]))
@@ -130,9 +130,3 @@ def _is_rows(parts: tuple[Any, ...], count: int) -> bool:
         for part in parts
     ]
     return len(parts) == count and not all(are_batches)
-
-
-def _native(array: Array) -> Array:
-    """JAX's bfloat16 and 8-bit floats as float32, which holds them exactly, as `as_array` does for torch."""
-    dtype = array.dtype
-    return array.astype("float32") if dtype.isbuiltin == 2 and "float" in dtype.name else array

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from shmvec.buffers.columns import object_array, take_rows
 from shmvec.buffers.tree import Array, Leaf, Tree
 from shmvec.errors import MismatchError
-from shmvec.policy.answers import split_answer, transpose_advice
+from shmvec.policy.answers import split_answer, transpose_advice, widen_floats
 from shmvec.policy.context import call_with_context
 from shmvec.policy.tensors import copy_to_numpy, forward, is_torch_module
 from shmvec.policy.torch_policies import TorchPolicy
@@ -62,7 +62,7 @@ def _column(leaf: Leaf, value: Any, count: int) -> Array:
     column = object_array(copy.deepcopy(value)) if leaf.dtype is None else copy_to_numpy(value)
     if column.shape != (count, *leaf.shape):
         raise MismatchError(f"{leaf.name} has shape {column.shape}, but must have {(count, *leaf.shape)}")
-    return column if leaf.dtype is None else leaf.cast(column)
+    return column if leaf.dtype is None else leaf.cast(widen_floats(column))
 
 
 def fit_actions(space: Space[Any], actions: Any, rescale: bool, clip: bool) -> Any:

@@ -5,6 +5,7 @@ import random
 
 import gymnasium as gym
 import imageio
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shmvec import Fragment, UsageError, torch_policy
+from shmvec import EpisodeSampler, Fragment, UsageError, WorkerSet, torch_policy
 from tests.support import Counter
 from tests.workerset.parts import (
     Constant,
@@ -400,3 +401,18 @@ def test_a_gymnasium_env_is_not_asked_for_possible_agents():
 
     with alone(lambda context: Team(cartpole(context)), lean, fragment_length=2) as workers:
         assert [fragment.agent_id for fragment in workers.sample()] == [None]
+
+
+def test_actions_in_the_bfloat16_of_jax_become_float32_in_episodes_and_fragments():
+    def pendulum(context=None):
+        return gym.make("Pendulum-v1", max_episode_steps=2)
+
+    def half(obs):
+        return np.full((*obs.shape[:-1], 1), 0.5, ml_dtypes.bfloat16)
+
+    with EpisodeSampler(pendulum, half, num_workers=0) as sampler:
+        (episode,) = sampler.sample(1)
+    with WorkerSet(pendulum, half, num_workers=0, fragment_length=2) as workers:
+        (fragment,) = workers.sample()
+    for actions in episode.actions, fragment.actions:
+        assert actions.dtype == np.float32 and actions.tolist() == [[0.5], [0.5]]
