@@ -112,7 +112,9 @@ class RolloutBuilder:
             self._infos.arrays.put_columns(part.infos, envs)
             for index, column in part.pickled_obs.items():
                 observations.raw[index][:, envs] = column
-            self._restarted[:, envs], first = part.restarted, envs.start
+            if self._source.may_have_restarts():  # A worker cannot tell an env's own "restarted" from ours.
+                self._restarted[:, envs] = part.restarted
+            first = envs.start
             self._finals |= {(t, first): (ids + first, obs) for (t, _), (ids, obs) in part.finals.items()}
             self._last_infos |= {(t, first + env): info for (t, env), info in part.last_infos.items()}
         if self.scaling:

@@ -220,3 +220,14 @@ def test_an_answer_that_changes_its_form_is_widened_or_refused(in_workers):
         for extras in {}, {"c": h}, {"h": h, "c": h}:
             with pytest.raises(ValueError, match="earlier in this rollout"):
                 collect(actions, **extras)
+
+
+def test_an_envs_own_info_named_restarted_loses_no_episode():
+    class Boasting(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"restarted": True}
+
+    fns = [lambda: Boasting(gym.make("CartPole-v1", max_episode_steps=2))]
+    with RolloutCollector(fns, 4, num_workers=0) as collector:
+        rollout = collector.collect(zeros, in_workers=True)
+    assert not rollout.restarted.any() and rollout.episode_returns.tolist() == [2, 2]
