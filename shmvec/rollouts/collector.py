@@ -288,8 +288,7 @@ class RolloutCollector(EnvOwner, StateOwner):
 
     def _require_between_steps(self, method: str) -> None:
         self._join()
-        if isinstance(schedule := self._state, Schedule) and not schedule.has_stepped():
-            schedule.is_over, self._state = True, schedule.builder.start
+        self._drop_if_unbegun()
         if self._finished is not None or not isinstance(self._state, Start):
             raise UsageError(
                 f"{method} works between rollouts, and the last one or the last reset was cut short; call "
@@ -323,6 +322,11 @@ class RolloutCollector(EnvOwner, StateOwner):
         state, self._state, self._finished = self._state, None, None
         if isinstance(state, Schedule):
             state.is_over = True
+
+    def _drop_if_unbegun(self) -> None:
+        """A rollout that failed before its first step fixes neither the normaliser nor `in_workers`."""
+        if isinstance(schedule := self._state, Schedule) and not schedule.has_stepped():
+            schedule.is_over, self._state = True, schedule.builder.start
 
     def _join(self) -> None:
         """Wait for the last `collect_async`. If an interrupt kept its future from the caller, the next call
@@ -361,14 +365,13 @@ class RolloutCollector(EnvOwner, StateOwner):
 
     def _schedule(self, in_workers: bool) -> Schedule:
         """That of the unfinished rollout, or of a new one."""
-        if (start := self._state) is None:
-            raise UsageError("the last reset or load_state_dict was cut short; call it again")
         if in_workers:
             self._check_in_workers()
+        self._drop_if_unbegun()
+        if (start := self._state) is None:
+            raise UsageError("the last reset or load_state_dict was cut short; call it again")
         if isinstance(start, Schedule):
-            if isinstance(start, InWorkers) == in_workers or start.has_stepped():
-                return start
-            start = start.builder.start
+            return start
         stepper, scaling = self._stepper, self._scaling()
         if scaling is not None and self._inspected is not self.normalizer:
             self._inspected = self.normalizer

@@ -104,7 +104,7 @@ class Normalizer:
 
     def _contents(self, prefix: str) -> dict[str, Any]:
         obs, returns = statistics = self._statistics
-        settings = {name: getattr(self, name) for name in _SETTINGS}
+        settings = {name: _as_python(getattr(self, name)) for name in _SETTINGS}
         if self.keys:
             settings["keys"] = [list(key) if isinstance(key, tuple) else key for key in self.keys]
         return {
@@ -113,14 +113,16 @@ class Normalizer:
             "checksum": prefix + self._checksum(statistics),
             "version": VERSION if self.keys else 1,  # So that older releases read all that they can.
             "settings": settings,
-            "observations": [{"path": list(path), **_plain(stats)} for path, stats in obs.items()],
+            "observations": [
+                {"path": list(_as_python(path)), **_plain(stats)} for path, stats in obs.items()
+            ],
             "returns": _plain(returns),
         }
 
     def _checksum(self, statistics: Statistics) -> str:
         """Of the values and not of their text, which an editor may rewrite: 10.0 as 10, or -0.0 as 0."""
         flags = [bool(flag) for flag in (self.observations, self.rewards, self.frozen)]
-        layout = [(path, stats.count, stats.mean.shape) for path, stats in statistics.obs.items()]
+        layout = [(_as_python(path), stats.count, stats.mean.shape) for path, stats in statistics.obs.items()]
         digest = hashlib.sha256(
             json.dumps([flags, self.keys, layout, statistics.returns.count], default=str).encode()
         )
@@ -154,7 +156,7 @@ class Normalizer:
         try:
             names = _SETTINGS if version == 1 else (*_SETTINGS, "keys")
             normalizer = cls(**{name: state["settings"][name] for name in names})
-            obs = {tuple(entry["path"]): _parsed(entry) for entry in state["observations"]}
+            obs = {tuple(_as_python(entry["path"])): _parsed(entry) for entry in state["observations"]}
             normalizer._statistics = Statistics(obs, _parsed(state["returns"], shape=()))
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"the saved normaliser is damaged: {error!r}") from None
@@ -232,10 +234,17 @@ def _checked_keys(keys: Any) -> list[Any] | None:
         return None
     if not isinstance(keys, Iterable) or isinstance(keys, str):
         raise TypeError(f'keys must be None or a list of keys, such as ["position"], not {keys!r}')
-    checked = [tuple(key) if isinstance(key, list | tuple) else key for key in keys]
+    checked = [_as_python(key) for key in keys]
     if not checked:
         raise ValueError("keys is empty; to normalise no observation, pass observations=False")
     return checked
+
+
+def _as_python(value: Any) -> Any:
+    """A setting, key or path without numpy's scalars, which JSON lacks. Lists become tuples, as keys are."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_python, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _replaced(value: Any, path: tuple[Any, ...], function: Callable[[Array], Array]) -> Any:

@@ -178,3 +178,30 @@ def test_a_reward_that_overflows_the_statistics_names_its_env():
         pytest.raises(ValueError, match=r"^env 1: the discounted return: "),
     ):
         c.collect(lambda obs: [0, 0, 0])
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_it_can_be_replaced_after_a_rollout_that_failed_before_its_first_step(in_workers):
+    with collector(first := Normalizer()) as c:
+        with pytest.raises(ZeroDivisionError):
+            c.collect(lambda obs: 1 / 0, in_workers=in_workers)
+        c.normalizer = None
+        rollout = c.collect(policy, in_workers=in_workers)
+    assert_same(rollout.obs, Serial([Walk] * 4, 6, seed=0).collect()["obs"])
+    assert first.state_dict() == Normalizer().state_dict()
+
+
+@pytest.mark.parametrize("key", [("red", 0), np.int64(3)])
+def test_a_file_keeps_keys_that_are_tuples_or_numpy_scalars(key, tmp_path):
+    def make():
+        env = gym.make("CartPole-v1")
+        space = gym.spaces.Dict({key: env.observation_space})
+        return gym.wrappers.TransformObservation(env, lambda obs: {key: obs}, space)
+
+    with RolloutCollector([make], 3, normalizer=Normalizer(keys=[(key,)]), num_workers=0) as c:
+        c.collect(lambda obs: [0])
+    c.normalizer.frozen = np.True_
+    c.normalizer.save(path := tmp_path / "n.json")
+    loaded, obs = Normalizer.load(path), {key: np.zeros(4)}
+    assert loaded.state_dict() == c.normalizer.state_dict()
+    assert_same(loaded.normalize(obs), c.normalizer.normalize(obs))
