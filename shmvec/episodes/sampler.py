@@ -179,11 +179,11 @@ def _play(session: Session, index: int, seed: int, first: int, plan: _Plan) -> E
             explore = noisy_actions(env.action_space, plan.noise, streams.seed_of("exploration"))
         with fresh_copy(session, plan.snapshot, streams) as policy:
             (obs, info), beat = seeded_reset(env, streams), heartbeat(session)
-            act, first = (
+            act, context = (
                 (policy, context_of(info, is_first=True)) if plan.context else (as_policy(policy), None)
             )
             played = play(
-                env, act, obs, trees, beat, max_steps=plan.max_steps, explore=explore, context=first
+                env, act, obs, trees, beat, max_steps=plan.max_steps, explore=explore, context=context
             )
         return Episode(
             stack_obs(trees.obs, played.obs),

@@ -43,8 +43,8 @@ class Rollout:
         rewards, raw_rewards: float64 [T, N], with and without normalisation.
         terminated, truncated: bool [T, N].
         restarted: bool [T, N]: the env was rebuilt, so the action had no effect. Such a row is truncated. Its
-            reward is 0, and its `final_obs` is its own observation. With `in_workers` it is row 0, since the
-            replacement fills the columns again.
+            reward is 0, and its `final_obs` is its own observation. If a worker is replaced during
+            `in_workers`, it is row 0, since the replacement fills its columns again.
         is_first: bool [T, N]: `obs[t]` begins an episode.
         extras: Nested as the policy returned them beside its actions, with arrays [T, N, ...].
         infos: For each of the collector's `info_keys`, what step t returned: [T, N, ...], with a bool mask
@@ -53,32 +53,32 @@ class Rollout:
             and `final_obs` are whole stacks.
         next_infos: The infos that came with `next_obs`, with all their keys, as `PolicyContext` has them.
         final_obs: [K, ...]: the last observation of each episode that was truncated and not terminated.
-        final_index: int64 (t [K], env [K]) of those steps. It indexes any [T, N] array.
+        final_index: int64 (t [K], env [K]) of those steps, in order. It indexes any [T, N] array.
         episode_returns: float64 [E]: the undiscounted return of each episode that ended in this rollout,
             other than by a restart. Episodes and rewards are those of the env's outermost wrapper.
         episode_lengths: int64 [E]. Steps in earlier rollouts count too.
-        episode_index: int64 (t [E], env [E]) of their last steps.
+        episode_index: int64 (t [E], env [E]) of their last steps, in order.
         _last_infos, _history: Private. They serve `episode_infos` and `stacked`.
     """
 
-    obs: Any  #: [T, N, ...]: the memory that the workers wrote, or float32 where it is normalised.
-    actions: Any  #: [T, N, ...], in the policy's dtype.
-    rewards: Any  #: float64 [T, N], scaled if there is a normaliser.
-    terminated: Any  #: bool [T, N]
-    truncated: Any  #: bool [T, N]
-    restarted: Array  #: bool [T, N]: the worker was replaced, so the step is truncated and never ran.
-    extras: dict[Any, Any]  #: [T, N, ...] for each array that the policy returned beside its actions.
-    next_obs: Any  #: [N, ...]: what follows the last step, and begins the next rollout.
-    final_obs: Any  #: [K, ...]: the last observations of the episodes truncated and not terminated.
-    final_index: tuple[Array, Array]  #: int64 (t [K], env [K]) of those steps, in order.
-    raw_rewards: Any  #: float64 [T, N], as the envs gave them.
-    episode_returns: Any  #: float64 [E]: raw, of each episode that ended here other than by a restart.
-    episode_lengths: Array  #: int64 [E]: steps of earlier rollouts count too.
-    episode_index: tuple[Array, Array]  #: int64 (t [E], env [E]) of their last steps, in order.
+    obs: Any
+    actions: Any
+    rewards: Any
+    terminated: Any
+    truncated: Any
+    restarted: Array
+    extras: dict[Any, Any]
+    next_obs: Any
+    final_obs: Any
+    final_index: tuple[Array, Array]
+    raw_rewards: Any
+    episode_returns: Any
+    episode_lengths: Array
+    episode_index: tuple[Array, Array]
     _: KW_ONLY
-    is_first: Array = _NOT_RECORDED  #: bool [T, N]: whether `obs[t]` begins an episode.
-    infos: dict[Any, Any] = field(default_factory=dict)  #: [T, N, ...] and a mask for each of `info_keys`.
-    next_infos: dict[Any, Any] = _NOT_RECORDED  #: Those of `next_obs`, in Gymnasium's layout.
+    is_first: Array = _NOT_RECORDED
+    infos: dict[Any, Any] = field(default_factory=dict)
+    next_infos: dict[Any, Any] = _NOT_RECORDED
     #: Empty if all are. Compiled envs end so many episodes that a dict for each would slow `collect`.
     _last_infos: list[dict[Any, Any]] = field(default=_NOT_RECORDED, repr=False)
     _history: History | None = field(default=None, repr=False)
@@ -146,6 +146,6 @@ class PolicyContext(NamedTuple):
         infos: Those that came with the observations, in Gymnasium's layout. Where `is_first`, the reset's.
     """
 
-    env_ids: Array  #: int64 [n]
-    is_first: Array  #: bool [n]: whether the observation begins an episode.
-    infos: dict[Any, Any]  #: Those that came with the observations, in Gymnasium's layout.
+    env_ids: Array
+    is_first: Array
+    infos: dict[Any, Any]
