@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from pettingzoo import AECEnv
-from pettingzoo.classic.chess import chess
+from pettingzoo.classic.chess import chess, chess_utils
 from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.go import go
 from pettingzoo.classic.rlcard_envs import leduc_holdem, texas_holdem
@@ -190,6 +190,16 @@ def test_a_game_that_keeps_a_player_who_is_out_is_an_error_and_no_hang():
     (env := shmvec.turn_based(game)).reset()
     with pytest.raises(ValueError, match=r"'ann' is out.*_was_dead_step"):
         env.step(2)
+
+
+def test_chess_goes_on_in_a_process_that_has_listed_no_moves(monkeypatch):
+    with shmvec.Pool([lambda: shmvec.turn_based(chess.env())], num_workers=0) as pool:
+        moves = pool.reset(seed=0).obs["action_mask"].argmax(1)
+        state, expected = pool.state_dict(), pool.step(moves).obs
+        monkeypatch.setattr(chess_utils, "actions_to_moves", {})
+        monkeypatch.setattr(chess_utils, "moves_to_actions", {})
+        pool.load_state_dict(state)
+        assert_same(pool.step(moves).obs, expected)
 
 
 class Uneven(LastOneStanding):

@@ -153,6 +153,14 @@ def _set_state(layer: Any, state: Any, rest: Any) -> None:
         _move_clocks(layer, state, time.perf_counter())
         kept = {name: live[name] for name in rest if name in live} | _kept(layer, live)
         kinds.set_attributes(layer, state | kept)
+        if _is_chess(type(layer)) and state.get("agent_selection"):
+            layer.observe(layer.agent_selection)
+
+
+@kinds.per_class
+def _is_chess(cls: type) -> bool:
+    """PettingZoo's chess can play only the moves that its process has listed, as `observe` does."""
+    return any(base.__module__ == "pettingzoo.classic.chess.chess" for base in cls.__mro__)
 
 
 def _kept(layer: Any, state: dict[str, Any]) -> dict[str, Any]:
