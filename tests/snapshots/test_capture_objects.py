@@ -1,5 +1,6 @@
 """What an env written in Python may hold: each thing is restored exactly, left alone, or refused."""
 
+import argparse
 import collections
 import dataclasses
 import enum
@@ -183,6 +184,22 @@ def test_records_and_torch_tensors_that_view_an_array_still_do():
     assert env.table["x"].tolist() == [0, 1] and env.grid.tolist() == [0, 0, 1, 1]
 
 
+def test_a_torch_model_keeps_the_gradients_that_it_has_gathered():
+    import torch
+
+    source = holding(model=torch.nn.Linear(1, 1), scale=torch.ones(1, requires_grad=True))
+    source.model(3 * source.scale).backward()
+    env = copied(source)
+    assert env.model.weight.grad.item() == 3 and env.scale.grad == source.scale.grad
+
+
+def test_a_read_only_view_of_a_dict_still_shows_it():
+    stock = {"wood": 1}
+    env = copied(holding(view=types.MappingProxyType(stock), stock=stock))
+    env.stock["wood"] += 1
+    assert env.view == {"wood": 2}
+
+
 CHANGES = st.lists(
     st.tuples(st.sampled_from(["add", "add", "discard", "pop"]), st.integers(0, 200)), max_size=150
 )
@@ -204,6 +221,54 @@ def test_a_set_goes_on_in_the_same_order(before, after):
     target = copied(source)
     assert list(target.frozen) == list(source.frozen)
     assert list(apply(target.cells, after)) == list(apply(source.cells, after))
+
+
+class Cells(set):
+    def add(self, cell):
+        self.added = getattr(self, "added", 0) + 1
+        super().add(cell)
+
+
+def test_a_subclass_of_set_goes_on_in_the_same_order():
+    source = holding(cells=Cells(range(0, 900, 7)))
+    source.cells.add(1)
+    source.cells.difference_update(range(30, 800))
+    source.cells.pop()
+    source.cells.add(0)
+    cells = copied(source).cells
+    assert type(cells) is Cells and cells.added == 2
+    assert list(cells) == list(source.cells) and cells.pop() == source.cells.pop()
+
+
+class AttributeDict(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__ = self
+
+
+def test_a_dict_that_holds_an_objects_attributes_still_does():
+    args = argparse.Namespace(speed=1)
+    env = copied(holding(config=AttributeDict(), settings=vars(args), args=args))
+    env.config.level = 2
+    env.args.speed += 2
+    assert copied(env).config.level == 2
+    assert env.config == {"level": 2} and env.settings == {"speed": 3}
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Room:
+    place: object = None
+    doors: object = dataclasses.field(default=None, compare=False)
+
+
+@pytest.mark.parametrize("collect", [set, frozenset, dict.fromkeys])
+@pytest.mark.parametrize("place", [int, lambda number: (number, "a"), Cell])
+def test_objects_that_hash_their_attributes_are_found_in_a_cycle(collect, place):
+    rooms = [Room(place(number)) for number in range(3)]
+    for room in rooms:
+        room.doors = collect(other for other in rooms if other is not room)
+    rooms = copied(holding(rooms=rooms)).rooms
+    assert [[other in room.doors for other in rooms] for room in rooms] == (np.eye(3) == 0).tolist()
 
 
 def test_a_large_read_only_array_is_left_out_and_must_be_the_same():

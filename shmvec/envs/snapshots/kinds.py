@@ -41,7 +41,7 @@ _NATIVE = {
 #: Modules that keep a simulation in their own globals. An env has no more than a number to show for it.
 SIMULATING_MODULES = "pybullet", "libsumo", "traci"
 #: The pickling methods of these leave out the attributes of a subclass.
-_DROP_ATTRIBUTES = {"collections:defaultdict", "numpy:ndarray", "random:Random"}
+_DROP_ATTRIBUTES = {"collections:Counter", "collections:defaultdict", "numpy:ndarray", "random:Random"}
 #: The packages whose own pickling methods are taken to keep all state.
 _EXACT = sys.stdlib_module_names | {"jax", "jaxlib", "numba", "numpy", "pandas", "scipy", "shmvec", "torch"}
 _DEFINED_IN_C = 1 << 7 | 1 << 8  # The flags of a type that cannot be instantiated, and of an immutable one.

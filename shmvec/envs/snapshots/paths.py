@@ -57,7 +57,8 @@ def follow(layers: Sequence[Any], path: Path | None) -> Any:
 
 
 def describe(layers: Sequence[Any], path: Path) -> str:
-    return type(layers[path[0]]).__name__ + "".join(path[1:])
+    steps = path[1:] if len(path) < 16 else (*path[1:7], " ... ", *path[-6:])
+    return type(layers[path[0]]).__name__ + "".join(steps)
 
 
 def is_importable(definition: Any) -> bool:

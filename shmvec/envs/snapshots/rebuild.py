@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shmvec.envs.snapshots import arrays, definitions, kinds, paths
+from shmvec.envs.snapshots import arrays, definitions, kinds, paths, sets
 
 
 def global_generators() -> tuple[Any, ...]:
@@ -25,12 +25,34 @@ def constant(owner: type, name: str, cls: type, state: dict[str, Any]) -> Any:
     """The object that the code knows by this name, if it is as it was; else one that is."""
     value = definitions.variables_of(owner).get(name)
     if type(value) is not cls or repr(kinds.attributes(value)) != repr(state):
-        kinds.set_attributes(value := new(cls), state)
+        return new(cls, state)
     return value
 
 
-def new(cls: type) -> Any:
-    return object.__new__(cls)
+def new(cls: type, state: dict[str, Any] | None = None) -> Any:
+    value: Any = object.__new__(cls)
+    if state:
+        kinds.set_attributes(value, state)
+    return value
+
+
+def share_dict(value: Any, attributes: dict[str, Any]) -> None:
+    object.__setattr__(value, "__dict__", attributes)
+
+
+def fill_attribute_dict(value: dict[Any, Any], items: dict[Any, Any]) -> None:
+    dict.update(value, items)
+    share_dict(value, value)
+
+
+def fill_set(value: set[Any], state: Any) -> None:
+    attributes, contents = state
+    kinds.set_attributes(value, attributes)
+    sets.fill(value, contents)
+
+
+def set_grad(tensor: Any, grad: Any) -> None:
+    tensor.grad = grad
 
 
 def method(cls: type, name: str, owner: Any) -> Any:

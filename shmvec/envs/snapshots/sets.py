@@ -49,13 +49,13 @@ def layout_of(value: set[Any] | frozenset[Any]) -> Layout:
 def fill(empty: set[Any], state: tuple[list[Any], Layout]) -> None:
     members, layout = state
     # Given a dict, a set makes room for all its keys at once. This leaves a table of the size wanted.
-    empty.update(dict.fromkeys(range(layout.size // 2 - 1)))
-    while empty:
-        empty.pop()
+    set.update(empty, dict.fromkeys(range(layout.size // 2 - 1)))
+    for _ in range(set.__len__(empty)):  # A subclass's own methods must not run.
+        set.pop(empty)
     header = _Set.of(empty)
     header.entries()[:], header.fill = 0, 0
     for member in members:
-        empty.add(member)
+        set.add(empty, member)
     _arrange(empty, members, layout)
 
 

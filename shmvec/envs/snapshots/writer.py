@@ -1,12 +1,16 @@
 """Pickles what the layers of a stack hold, with references to the objects that stay in place."""
 
+import enum
 import functools
+import gc
 import importlib
 import io
 import operator
 import pickle
+import sys
 import weakref
 import zlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -138,7 +142,22 @@ class Writer(pickle.Pickler):
         state = kinds.attributes(value)
         if _is_flat(state) and (place := self._constants.get(id(value)) or _place_in_class(value)):
             return rebuild.constant, (*place, type(value), state)
-        return rebuild.new, (type(value),), state, None, None, kinds.set_attributes
+        make: tuple[Any, ...] = rebuild.new, (type(value),)
+        if _has_own_hash(type(value)) and not _is_value(value):
+            # In a cycle it becomes a key before it has its attributes, so it starts with those it may hash.
+            make = rebuild.new, (type(value), {name: x for name, x in state.items() if _is_value(x)})
+        if self._shares_dict(value) and vars(value).keys() == state.keys():
+            return *make, vars(value), None, None, rebuild.share_dict
+        return *make, state, None, None, kinds.set_attributes
+
+    def _shares_dict(self, value: Any) -> bool:
+        """Whether the env holds its `__dict__` too, as after `self.settings = vars(args)`."""
+        # The count of references spares most envs the search. Two are the object's and the argument's.
+        return (
+            bool(type(value).__dictoffset__)
+            and sys.getrefcount(vars(value)) > 2
+            and self._reaches(vars(value))
+        )
 
     @functools.cached_property
     def _constants(self) -> dict[int, tuple[type, str]]:
@@ -160,15 +179,24 @@ class Writer(pickle.Pickler):
                 raise TypeError("its state lies outside Python")
             return importlib.import_module, (value.__name__,)
         if kind is MappingProxyType:
-            return rebuild.read_only, (dict(value),)
+            return rebuild.read_only, (*gc.get_referents(value),)  # The mapping that it shows.
         if kind is weakref.ref and self._reaches(value()):
             return weakref.ref, (value(),)
         if kind is np.void and value.base is not None:  # A record of an array, which can be written through.
             return operator.getitem, (np.asarray(value), ())
+        if "torch:Tensor" in kinds.names_of(kind) and value.is_leaf and value.grad is not None:
+            return *value.__reduce_ex__(5), value.grad, None, None, rebuild.set_grad  # torch leaves it out.
         if is_plain_tensor(value) and (array := _as_array(value)) is not None:
             return tensor_of, (array,)
         if kinds.package_of(kind) == "mujoco":
             return mujoco.reduce_view(value, self._mujoco) or NotImplemented
+        if issubclass(kind, dict) and kind.__dictoffset__ and vars(value) is value:  # An attribute dict.
+            if issubclass(kind, OrderedDict | defaultdict):
+                raise TypeError("it is its own __dict__, and more than a plain dict")
+            return dict.__new__, (kind,), dict(value), None, None, rebuild.fill_attribute_dict
+        if issubclass(kind, set) and kind.__reduce__ is set.__reduce__:
+            state = kinds.attributes(value), ([*set.__iter__(value)], sets.layout_of(value))
+            return set.__new__, (kind,), state, None, None, rebuild.fill_set
         if kinds.loses_attributes(value):
             raise TypeError("its base class pickles without the attributes of a subclass")
         return NotImplemented
@@ -237,6 +265,24 @@ def _is_flat(state: dict[str, Any]) -> bool:
         type(x) in paths.ATOMS or (type(x) is tuple and {*map(type, x)} <= paths.ATOMS)
         for x in state.values()
     )
+
+
+def _has_own_hash(cls: Any) -> bool:
+    return cls.__hash__ not in (None, object.__hash__)
+
+
+def _is_value(value: Any, depth: int = 3) -> bool:
+    """Whether it is plain data, or a small record of that. So it is in no cycle."""
+    kind = type(value)
+    if kind in paths.ATOMS or issubclass(kind, np.number | enum.Enum):
+        return True
+    if kind is np.ndarray:
+        return not value.dtype.hasobject
+    if kinds.is_saved_by_attributes(kind):
+        value = kinds.attributes(value).values()
+    elif not issubclass(kind, tuple | list | frozenset):
+        return False
+    return depth > 0 and all(_is_value(each, depth - 1) for each in value)
 
 
 def _place_in_class(value: Any) -> tuple[type, str] | None:
