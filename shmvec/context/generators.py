@@ -20,9 +20,8 @@ import numpy as np
 
 _pools: collections.Counter[bytes] = collections.Counter()  # How many were made from each state.
 _unseeded: list[np.random.BitGenerator] = []
-_untouched: dict[
-    str, bytes
-] = {}  # In a worker, the states as they are if no env has drawn since it was built.
+# In a worker, the states as they are if no env has drawn since it was built.
+_untouched: dict[str, bytes] = {}
 
 
 class GeneratorSeeds:

@@ -13,9 +13,8 @@ def layers(env: Any) -> Iterator[Any]:
     while id(env) not in seen:
         seen.add(id(env))
         yield env
-        env = _own(
-            env, "env", _own(env, "aec_env", env)
-        )  # The latter is PettingZoo's, inside a parallel env.
+        # PettingZoo's parallel envs keep the game that they convert in `aec_env`.
+        env = _own(env, "env", _own(env, "aec_env", env))
 
 
 def _own(layer: Any, name: str, default: Any) -> Any:

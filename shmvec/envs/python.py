@@ -15,7 +15,7 @@ from shmvec.buffers.rewards import NO_REWARD
 from shmvec.envs import accelerate as acceleration
 from shmvec.envs import saved, snapshots
 from shmvec.envs.accelerate.known import Watch
-from shmvec.envs.adapters import SeedIgnored, adapt, bad_step
+from shmvec.envs.adapters import SeedIgnored, Step, adapt, bad_step
 from shmvec.envs.block import (
     NEXT_STEP,
     SAME_STEP,
@@ -31,8 +31,6 @@ from shmvec.envs.block import (
 )
 from shmvec.envs.rewards import reward_metadata
 from shmvec.errors import MismatchError, ShmvecError
-
-Step = tuple[Any, Any, Any, Any, Any]
 
 
 class _Restart(Step):

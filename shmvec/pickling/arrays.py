@@ -69,9 +69,8 @@ def is_plain_tensor(value: Any) -> bool:
 
 class StoredArrays(NamedTuple):
     file: Enclosed | None
-    places: list[
-        tuple[int, int, int]
-    ]  #: For each array: the offset and size of its run, and its own in that.
+    #: For each array: the offset and size of its run, and its own offset in that run.
+    places: list[tuple[int, int, int]]
 
     @contextlib.contextmanager
     def mapped(self) -> Iterator[None]:

@@ -48,9 +48,8 @@ class Data:
     def save(data: Any) -> Pieces:
         if not (hasattr(data, "model") and hasattr(sys.modules["mujoco"], "mj_copyData")):
             raise TypeError("this version of MuJoCo is too old to restore it")
-        return _pack(
-            data.__getstate__(), 1
-        )  # After one byte comes the model, which so gives the same pieces.
+        # The model's bytes follow the first byte. Cutting there gives the pieces that the model has.
+        return _pack(data.__getstate__(), 1)
 
     @staticmethod
     def prepare(live: Any, saved: Pieces) -> tuple[Any, Callable[[], None] | None]:
