@@ -3,6 +3,8 @@ PIP = -m pip install --quiet --disable-pip-version-check
 JOBS ?= 2
 # These fork thousands of workers, which is slow from a process that has imported all that the rest do.
 FORKING = tests/engine tests/context tests/pickling tests/server
+# These follow them, so that the three test processes end at about the same time.
+SCRIPTS = tests/cluster tests/test_docs.py tests/test_typing.py
 
 .PHONY: demo test test-main test-apart test-installs test-conda lint docs
 
@@ -15,10 +17,11 @@ test: .venv/.test .venv-legacy/.test
 	$(MAKE) --no-print-directory --keep-going --jobs=2 test-main test-apart
 
 test-main:
-	.venv/bin/python -m pytest -q -n $(JOBS) --dist loadfile $(addprefix --ignore ,tests/legacy $(FORKING))
+	.venv/bin/python -m pytest -q -n $(JOBS) --dist loadfile $(addprefix --ignore ,tests/legacy $(FORKING) $(SCRIPTS))
 
 test-apart:
 	.venv/bin/python -m pytest -q $(FORKING)
+	.venv/bin/python -m pytest -q $(SCRIPTS)
 	.venv-legacy/bin/python -m pytest -q tests/legacy
 
 # Each extra alone, at the newest and at the lowest declared versions.
