@@ -29,7 +29,7 @@ def needed_libraries(code: Sequence[Any], pickles: Iterable[bytes], *, with_envs
     """
     libraries: dict[str, None] = {}
     own: dict[str, ModuleType] = {}
-    due = list(dict.fromkeys(map(_home, code)))
+    due = list(dict.fromkeys(_home(each) for each in code if not _is_own_closure(each)))
     for name in due:
         if name in libraries or name in own or name == "__main__" or name not in sys.modules:
             continue
@@ -56,6 +56,13 @@ def _home(code: Any) -> str:
     if issubclass(type(code), ModuleType):
         return str(vars(code).get("__name__"))
     return str(code.__module__) if issubclass(type(code), type | FunctionType) else ""
+
+
+def _is_own_closure(code: Any) -> bool:
+    """A lambda or a local definition travels by value, with all that it refers to, so no worker imports its
+    module. A library's is likely to import more of that library when it runs."""
+    is_local = issubclass(type(code), type | FunctionType) and "<" in code.__qualname__
+    return is_local and not is_library(_home(code))
 
 
 def _imports(module: ModuleType) -> set[str]:

@@ -109,6 +109,19 @@ def test_libraries_on_pythonpath_are_imported_once_and_an_installed_project_is_n
     assert run_script(script, tmp_path, env=environ).splitlines() == ["1 3", "3 3", "1 1"]
 
 
+def test_workers_import_no_library_that_only_the_module_of_a_lambda_uses(tmp_path):
+    install(tmp_path, "learner", "")
+    install(tmp_path, "simulator", "import os; pid = os.getpid()")
+    source = "import learner, simulator; from tests.support import Probe\n"
+    write(tmp_path, training=source + "env_fns = [lambda: Probe(simulator.pid)] * 2")
+    script = """
+        import shmvec, training
+        with shmvec.Pool(training.env_fns, num_workers=2) as pool:
+            print(len(set(pool.get_attr("held"))), *pool.call("run", lambda env: "learner" in sys.modules))
+    """
+    assert run_script(script, tmp_path).split() == ["1", "False", "False"]
+
+
 @pytest.mark.parametrize(
     "leftover",
     [
