@@ -193,6 +193,39 @@ def test_a_torch_model_keeps_the_gradients_that_it_has_gathered():
     assert env.model.weight.grad.item() == 3 and env.scale.grad == source.scale.grad
 
 
+@pytest.mark.parametrize("dtype, requires_grad", [("bfloat16", False), ("bfloat16", True), ("float32", True)])
+def test_torch_tensors_that_share_memory_still_do(dtype, requires_grad):
+    import torch
+
+    whole = torch.arange(4, dtype=getattr(torch, dtype)).requires_grad_(requires_grad)
+    env = copied(holding(whole=whole, odd=whole.detach()[1::2], last=whole[3]))
+    env.odd += 4
+    assert (env.whole.dtype, env.whole.requires_grad, env.whole.is_leaf) == (whole.dtype, requires_grad, True)
+    assert env.whole.tolist() == [0, 5, 2, 7] and env.last.item() == 7
+
+
+def test_a_view_that_torch_would_copy_is_refused():
+    import torch
+
+    whole = torch.zeros(2, dtype=torch.cfloat)
+    with pytest.raises(snapshots.CannotSave, match=r"Walk\.view is a Tensor.*view of another tensor"):
+        snapshots.save(holding(whole=whole, view=whole.conj()))
+
+
+@pytest.mark.parametrize("start", [iter, reversed])
+@pytest.mark.parametrize("view", [dict.keys, dict.values, dict.items])
+@pytest.mark.parametrize("taken", [0, 1, 3])
+def test_an_iterator_over_a_dict_sees_later_changes(start, view, taken):
+    source = holding(stock=collections.Counter("abbccc"))
+    source.due = start(view(source.stock))
+    for _ in range(taken):
+        next(source.due)
+    target = copied(copied(source))
+    for env in source, target:
+        env.stock["b"] += 7
+    assert list(target.due) == list(source.due)
+
+
 def test_a_read_only_view_of_a_dict_still_shows_it():
     stock = {"wood": 1}
     env = copied(holding(view=types.MappingProxyType(stock), stock=stock))
@@ -253,6 +286,16 @@ def test_a_dict_that_holds_an_objects_attributes_still_does():
     env.args.speed += 2
     assert copied(env).config.level == 2
     assert env.config == {"level": 2} and env.settings == {"speed": 3}
+
+
+def test_the_dicts_of_a_namespace_and_of_a_layer_still_hold_their_attributes():
+    args = types.SimpleNamespace(speed=1)
+    source = holding(settings=vars(args), args=args, level=0)
+    source.own = vars(source)
+    env = copied(source)
+    env.args.speed += 2
+    env.level += 1
+    assert env.settings == {"speed": 3} and env.own["level"] == 1
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -353,6 +396,20 @@ class Supplying(Walk):
         self.count, self.counter = state["count"], count()
 
 
+class SupplyingAll(Walk):
+    def state_dict(self):
+        return {"all": vars(self)}
+
+    def load_state_dict(self, state):
+        vars(self).update(state["all"])
+
+
+def test_a_layer_may_supply_its_own_dict():
+    source = SupplyingAll()
+    source.level = 3
+    assert copied(source, SupplyingAll()).level == 3
+
+
 class SupplyingWrapper(gymnasium.Wrapper):
     def state_dict(self):
         return {}
@@ -397,6 +454,8 @@ def tagged():
         lambda: types.ModuleType("pybullet"),
         lambda: [buffer := bytearray(8), np.frombuffer(buffer)],
         lambda: [array := np.zeros(2), np.ma.array(array)],
+        lambda: [cells := Cells(), vars(cells)],
+        lambda: [stock := collections.OrderedDict(a=1), iter(stock.values())],
     ],
 )
 def test_what_cannot_be_restored_is_refused_by_its_place(build):

@@ -1,5 +1,6 @@
 """The functions that a state calls as it is unpickled. Stored states refer to them by name."""
 
+import ctypes
 import random
 import sys
 from types import CellType, FunctionType, MappingProxyType, MethodType
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shmvec.envs.snapshots import arrays, definitions, kinds, paths, sets
+from shmvec.pickling.arrays import tensor_of
 
 
 def global_generators() -> tuple[Any, ...]:
@@ -37,7 +39,8 @@ def new(cls: type, state: dict[str, Any] | None = None) -> Any:
 
 
 def share_dict(value: Any, attributes: dict[str, Any]) -> None:
-    object.__setattr__(value, "__dict__", attributes)
+    """As `value.__dict__ = attributes`, which a `SimpleNamespace` refuses."""
+    ctypes.pythonapi.PyObject_GenericSetDict(ctypes.py_object(value), ctypes.py_object(attributes), None)
 
 
 def fill_attribute_dict(value: dict[Any, Any], items: dict[Any, Any]) -> None:
@@ -49,6 +52,10 @@ def fill_set(value: set[Any], state: Any) -> None:
     attributes, contents = state
     kinds.set_attributes(value, attributes)
     sets.fill(value, contents)
+
+
+def tensor(array: arrays.Array, dtype: Any, requires_grad: bool) -> Any:
+    return tensor_of(array).view(dtype).detach().requires_grad_(requires_grad)
 
 
 def set_grad(tensor: Any, grad: Any) -> None:

@@ -99,7 +99,10 @@ def stack_of(env: Any) -> list[Any]:
 def capture(stack: list[Any]) -> Graph:
     own = [kinds.attributes(layer).get("_np_random") for layer in stack if _supplies_state(layer)]
     generators = [each for each in own if isinstance(each, np.random.Generator)]
-    graph = Writer(stack, generators).write([_state_of(stack, depth) for depth in range(len(stack))])
+    refilled = [layer for layer in stack if type(layer).__dictoffset__ and not _supplies_state(layer)]
+    graph = Writer(stack, generators, refilled).write(
+        [_state_of(stack, depth) for depth in range(len(stack))]
+    )
     for layer in stack:
         if type(layer).__dictoffset__:  # Reading its `__dict__` has slowed it down, and this undoes that.
             refill(layer, vars(layer))

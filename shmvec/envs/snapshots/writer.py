@@ -12,18 +12,30 @@ import weakref
 import zlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmvec.envs.accelerate.methods import is_fast
-from shmvec.envs.snapshots import arrays, definitions, kinds, mujoco, parts, paths, rebuild, sets
+from shmvec.envs.snapshots import (
+    arrays,
+    definitions,
+    iterators,
+    kinds,
+    mujoco,
+    parts,
+    paths,
+    rebuild,
+    sets,
+    tensors,
+)
 from shmvec.envs.snapshots.definitions import SavedCode, name_of
 from shmvec.envs.snapshots.reader import Graph, SavedPart, kind_of
-from shmvec.pickling.arrays import is_plain_tensor, tensor_of
+from shmvec.pickling.arrays import is_plain_tensor
 
 _FUNCTION_MEMBERS = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__"
+_SHARED_DICT = "the env holds its __dict__ too"
 
 
 class _Ask(str):
@@ -34,7 +46,7 @@ class _Ask(str):
 
 
 class _Reduced(NamedTuple):
-    """Stands in for a set, for which pickle does not call `reducer_override`."""
+    """Stands in for a set or a dict, for which pickle does not call `reducer_override`."""
 
     original: Any
     reduced: tuple[Any, ...]
@@ -43,8 +55,9 @@ class _Reduced(NamedTuple):
 class Writer(pickle.Pickler):
     """For one call of `write`."""
 
-    def __init__(self, layers: Sequence[Any], generators: Sequence[Any]) -> None:
-        """`generators` are restored in place, for layers that may hold them where this cannot see."""
+    def __init__(self, layers: Sequence[Any], generators: Sequence[Any], refilled: Sequence[Any]) -> None:
+        """`generators` are restored in place, for layers that may hold them where this cannot see. So is the
+        `__dict__` of each layer in `refilled`."""
         self._file = io.BytesIO()
         super().__init__(self._file, 5)
         self._layers, self._generators = layers, set(map(id, generators))
@@ -61,7 +74,7 @@ class Writer(pickle.Pickler):
         self._parts: list[tuple[Any, parts.Part, Any]] = []
         self._arrays: list[arrays.Array] = []
         self._pickled_arrays: list[arrays.Array] = []  # Those that numpy pickles, which makes copies.
-        self._sets: dict[int, _Reduced] = {}
+        self._stand_ins = {id(vars(each)): _Reduced(vars(each), (vars, (each,))) for each in refilled}
         self._scopes: dict[int, int] = {}
         self._names: dict[str, type] = {}
         self._trail: list[Any] = []  # The objects met so far, to name the one that fails.
@@ -82,13 +95,15 @@ class Writer(pickle.Pickler):
         kind = type(value)
         if kind is _Ask:
             return str(value)
+        if kind is dict:
+            return self._stand_ins.get(id(value))
         if kind is not set and kind is not frozenset:
             return None
-        if id(value) not in self._sets:
+        if id(value) not in self._stand_ins:
             state = list(value), sets.layout_of(value)
             reduced = (set, (), state, None, None, sets.fill) if kind is set else (sets.frozen, state)
-            self._sets[id(value)] = _Reduced(value, reduced)
-        return self._sets[id(value)]
+            self._stand_ins[id(value)] = _Reduced(value, reduced)
+        return self._stand_ins[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -146,9 +161,11 @@ class Writer(pickle.Pickler):
         if _has_own_hash(type(value)) and not _is_value(value):
             # In a cycle it becomes a key before it has its attributes, so it starts with those it may hash.
             make = rebuild.new, (type(value), {name: x for name, x in state.items() if _is_value(x)})
-        if self._shares_dict(value) and vars(value).keys() == state.keys():
-            return *make, vars(value), None, None, rebuild.share_dict
-        return *make, state, None, None, kinds.set_attributes
+        if not self._shares_dict(value):
+            return *make, state, None, None, kinds.set_attributes
+        if vars(value).keys() != state.keys():
+            raise TypeError(_SHARED_DICT)
+        return *make, vars(value), None, None, rebuild.share_dict
 
     def _shares_dict(self, value: Any) -> bool:
         """Whether the env holds its `__dict__` too, as after `self.settings = vars(args)`."""
@@ -184,16 +201,20 @@ class Writer(pickle.Pickler):
             return weakref.ref, (value(),)
         if kind is np.void and value.base is not None:  # A record of an array, which can be written through.
             return operator.getitem, (np.asarray(value), ())
-        if "torch:Tensor" in kinds.names_of(kind) and value.is_leaf and value.grad is not None:
-            return *value.__reduce_ex__(5), value.grad, None, None, rebuild.set_grad  # torch leaves it out.
-        if is_plain_tensor(value) and (array := _as_array(value)) is not None:
-            return tensor_of, (array,)
+        if "torch:Tensor" in kinds.names_of(kind):
+            return tensors.reduce(value, self._reaches)
+        if iterators.is_over_dict(kind):
+            return iterators.reduce(value, self._reaches)
         if kinds.package_of(kind) == "mujoco":
             return mujoco.reduce_view(value, self._mujoco) or NotImplemented
         if issubclass(kind, dict) and kind.__dictoffset__ and vars(value) is value:  # An attribute dict.
             if issubclass(kind, OrderedDict | defaultdict):
                 raise TypeError("it is its own __dict__, and more than a plain dict")
             return dict.__new__, (kind,), dict(value), None, None, rebuild.fill_attribute_dict
+        if self._shares_dict(value):
+            if kind is not SimpleNamespace:
+                raise TypeError(_SHARED_DICT)
+            return kind, (), vars(value), None, None, rebuild.share_dict
         if issubclass(kind, set) and kind.__reduce__ is set.__reduce__:
             state = kinds.attributes(value), ([*set.__iter__(value)], sets.layout_of(value))
             return set.__new__, (kind,), state, None, None, rebuild.fill_set
@@ -297,10 +318,3 @@ def _reduce_method(function: Any, owner: Any) -> Any:
         if vars(cls).get(name) is function:
             return rebuild.method, (cls, name, owner)
     return rebuild.bind, (function, owner)
-
-
-def _as_array(tensor: Any) -> Any:
-    try:
-        return tensor.numpy()
-    except (TypeError, RuntimeError):  # numpy lacks its dtype or its layout.
-        return None
