@@ -80,6 +80,7 @@ class RolloutCollector(EnvOwner, StateOwner):
 
     Attributes:
         num_envs: N.
+        horizon, groups: They may be set, and count from the next rollout that begins.
         observation_space, action_space: Those of one env, before normalisation and stacking.
     """
 
@@ -98,13 +99,9 @@ class RolloutCollector(EnvOwner, StateOwner):
         device: Any = None,
         **options: Unpack[PoolOptions],
     ) -> None:
-        self.horizon = check_integer("horizon", horizon, 1, MOST_SLOTS - 1)
-        self.groups = check_integer("groups", groups, 1)
         self._batch_size = None if batch_size is None else check_integer("batch_size", batch_size, 1)
-        if self._batch_size and self.groups > 1:
-            raise ValueError(
-                "batch_size and groups each decide which envs the policy acts for; pass only one"
-            )
+        self.horizon, self.groups = self._checked_plan(horizon, groups)
+        self._plan: tuple[int, int] | None = None  # The horizon and groups that the rings are laid out for.
         frame_stack = None if frame_stack is None else check_integer("frame_stack", frame_stack, 1)
         chosen = check_info_keys(info_keys), frame_stack, None if device is None else Device(device)
         self.normalizer, self._context = normalizer, context
@@ -116,7 +113,7 @@ class RolloutCollector(EnvOwner, StateOwner):
         self._background: Background | None = None
         self._copier: PolicyCopier | None = None
         self._stepper = stepper = Stepper(accepting_games(env_fns), options, lend=False, vector_rewards=True)
-        self._gate, self._rings = stepper.gate, RingCache(stepper, self.horizon)
+        self._gate, self._rings = stepper.gate, RingCache(stepper)
         self.num_envs = stepper.num_envs
         self.observation_space, self.action_space = stepper.specs[0][:2]
         try:
@@ -124,7 +121,7 @@ class RolloutCollector(EnvOwner, StateOwner):
             self._settings = Settings(stepper.obs_tree, stepper.action_tree, *chosen, agents).checked()
             if agents is not None and not isinstance(stepper.supervisor, Supervisor):  # A server's.
                 stepper.broadcast(wrap_session, as_rollout_game, key=wrap_session)
-            self._groups = self._make_groups()
+            self._follow_plan()
             self._scaling()
             self.reset(seed)
         except BaseException:
@@ -342,6 +339,21 @@ class RolloutCollector(EnvOwner, StateOwner):
             function, args = on_parallel_env, (function, *args)
         return super()._apply(function, args, env_ids, key)
 
+    def _checked_plan(self, horizon: int, groups: int) -> tuple[int, int]:
+        plan = check_integer("horizon", horizon, 1, MOST_SLOTS - 1), check_integer("groups", groups, 1)
+        if self._batch_size and groups > 1:
+            raise ValueError(
+                "batch_size and groups each decide which envs the policy acts for; pass only one"
+            )
+        return plan
+
+    def _follow_plan(self) -> None:
+        """Take up `horizon` and `groups`, which may have been set since the last rollout."""
+        if (plan := self._checked_plan(self.horizon, self.groups)) != self._plan:
+            self._plan = None
+            self._rings.lay_out(self.horizon, self._make_groups())
+            self._plan = plan
+
     def _make_groups(self) -> list[Group]:
         stepper, count = self._stepper, check_integer("groups", self.groups, 1, self.num_envs)
         if self._batch_size:
@@ -376,12 +388,13 @@ class RolloutCollector(EnvOwner, StateOwner):
         if scaling is not None and self._inspected is not self.normalizer:
             self._inspected = self.normalizer
             scaling.warn_of_masks(self.observation_space, start.obs)
-        ring = self._rings.take(self._groups)
+        self._follow_plan()
+        ring = self._rings.take()
         builder = RolloutBuilder(self._settings, Source.of(stepper), ring.views, start, scaling)
         if in_workers:
             self._state = InWorkers(stepper, ring, builder)
         elif self._batch_size:
-            self._state = WhenReady(stepper, ring, builder, len(self._groups), self._batch_size)
+            self._state = WhenReady(stepper, ring, builder, len(self._rings.groups), self._batch_size)
         else:
             self._state = InTurn(stepper, ring, builder)
         return self._state

@@ -33,11 +33,18 @@ class RolloutRing(NamedTuple):
 
 
 class RingCache:
-    def __init__(self, stepper: Stepper, horizon: int) -> None:
-        self._stepper, self._depth = stepper, horizon + 1
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._depth = stepper, 0
+        self.groups: list[Group] = []
         self._rings: list[RolloutRing] = []
 
-    def take(self, groups: list[Group]) -> RolloutRing:
+    def lay_out(self, horizon: int, groups: list[Group]) -> None:
+        """Release all rings, and make the next ones for these. Rollouts that the caller holds stay valid."""
+        while self._rings:
+            self._stepper.drop_ring(self._rings.pop().id)
+        self._depth, self.groups = horizon + 1, groups
+
+    def take(self) -> RolloutRing:
         """A ring that the caller holds no array of. The other free rings are released, but a small spare."""
         free = [each for each in self._rings if each.lease is None or each.lease.is_free()]
         free.sort(key=lambda each: each.lease is None)
@@ -55,7 +62,7 @@ class RingCache:
             )
         lease = Lease(ring) if len(self._rings) < MOST_LENT else None
         ring_id, views = stepper.add_ring(ring), ring.slot((ALL, ALL))
-        self._rings.append(RolloutRing(ring_id, ring, lease, views, plan_turns(ring_id, views, groups)))
+        self._rings.append(RolloutRing(ring_id, ring, lease, views, plan_turns(ring_id, views, self.groups)))
         return self._rings[-1]
 
     def clear(self) -> None:

@@ -83,6 +83,36 @@ def test_equals_a_serial_reference(mode, horizon, frames, num_workers):
 
 
 @each_mode
+def test_a_horizon_that_is_set_counts_from_the_next_rollout(mode):
+    fns, horizons, rollouts = [Walk] * 5, [4, 7, 2], []
+    with make(mode, fns, 3, 3, num_workers=mode.fewest_workers) as collector:
+        for collector.horizon in horizons:
+            rollouts.append(mode.collect(collector, policy))
+    serial = Serial(stacking(fns, 3), 3, 3, INFO_KEYS)
+    for serial.horizon, rollout in zip(horizons, rollouts, strict=True):
+        assert_serial(rollout, serial, 3)
+
+
+def test_groups_that_are_set_count_from_the_next_rollout_and_bad_ones_lose_no_step():
+    sizes = set()
+
+    def counting(obs, ctx):
+        sizes.add(len(ctx.env_ids))
+        return policy(obs, ctx)
+
+    fns = [Walk] * 4
+    serial = Serial(fns, 3, 3, INFO_KEYS)
+    with RolloutCollector(fns, 3, seed=3, context=True, info_keys=INFO_KEYS, num_workers=0) as collector:
+        assert_serial(collector.collect(policy), serial, None)
+        collector.groups = 5
+        with pytest.raises(ValueError, match="groups"):
+            collector.collect(policy)
+        collector.groups = 2
+        assert_serial(collector.collect(counting), serial, None)
+    assert sizes == {2}
+
+
+@each_mode
 @pytest.mark.parametrize(("frames", "restart"), [(3, "worker"), (None, "env")])
 def test_equals_a_serial_reference_across_a_restart(mode, frames, restart, tmp_path):
     (fuse := tmp_path / "fuse").touch()
