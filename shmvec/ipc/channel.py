@@ -77,6 +77,11 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
+    def hang_up(self) -> None:
+        """Close it so that the other end knows at once, even if another process has a copy of this one."""
+        with self._socket, contextlib.suppress(OSError):  # It is closed already.
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def send(self, message: Message, *, block: bool = True) -> bool:
         """Send a message whose payload is bytes. Returns False if that would block and may not."""
         tag, payload, descriptors = message

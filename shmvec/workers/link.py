@@ -410,5 +410,5 @@ class _ProcessLink(Link):
         except ChannelClosed:
             self.hung_up = True
         except BaseException:
-            channel.close()  # First, so that a worker which misses the names can tell why.
+            channel.hang_up()  # First, so that a worker which misses the names can tell why.
             raise

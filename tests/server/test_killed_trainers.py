@@ -1,6 +1,7 @@
 """A trainer may be killed anywhere: in the handshake, while it links up, mid-step or while it closes."""
 
 import multiprocessing
+import os
 import random
 import time
 
@@ -10,6 +11,7 @@ import pytest
 
 import shmvec
 from shmvec.ipc import segment
+from shmvec.ipc.descriptors import Descriptor
 from shmvec.server.remote import RemoteSupervisor, ask_status
 from shmvec.workers import link
 from tests.server.support import assert_equals_a_serial_run, stand_still
@@ -69,11 +71,12 @@ def test_semaphores_of_a_trainer_killed_as_it_links_up_are_removed(walk):
 def test_ctrl_c_while_linking_up_costs_no_env(walk, monkeypatch, where):
     with shmvec.connect("walk") as envs:
         pids = envs.worker_pids
-    worker, attach = psutil.Process(pids[0]), RemoteSupervisor.attach
+    worker, attach, copies = psutil.Process(pids[0]), RemoteSupervisor.attach, []
 
     def attach_to_a_slow_worker(*args):
         wiring = attach(*args)
         worker.suspend()
+        copies.append(Descriptor.open(os.dup, wiring.channel.fileno()))  # As a slow server still has one.
         return wiring
 
     def interrupt(*args, **kwargs):
@@ -86,3 +89,4 @@ def test_ctrl_c_while_linking_up_costs_no_env(walk, monkeypatch, where):
     worker.resume()
     with shmvec.connect("walk") as envs:
         assert envs.worker_pids == pids, caught  # As in a notebook, the traceback is still there.
+    copies.pop().close()
