@@ -166,6 +166,15 @@ def thread_count() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
+def is_childless(pid: int) -> bool:
+    """False if it has children, or the kernel does not list them."""
+    tasks = Path(f"/proc/{pid}/task")
+    try:
+        return not any((task / "children").read_bytes() for task in tasks.iterdir())
+    except OSError:
+        return False
+
+
 def is_fork() -> bool:
     """Whether this process was forked, and still runs its parent's program."""
     flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]

@@ -145,7 +145,7 @@ class Child:
 
     def note_descendants(self) -> None:
         """Remember the processes that it has started, for `kill_tree`: once it exits, none can be found."""
-        if self.is_alive():
+        if self.is_alive() and not linux.is_childless(self.pid):  # psutil reads every process of the machine.
             with contextlib.suppress(psutil.Error, OSError):
                 self._descendants += psutil.Process(self.pid).children(recursive=True)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import pickle
 import sys
@@ -87,7 +88,9 @@ def set_up(
     if setup.start_method in ("spawn", "forkserver"):
         finder.note_loaded()
     import_libraries(setup.libraries)
-    if setup.start_method is not None:
+    if setup.start_method is None:
+        gc.freeze()  # As in a template. Collecting torch's objects at exit would take half a second.
+    else:
         _limit_threads(setup.threads)
     main = script.take_over_main(setup.start_method)
     if setup.start_method is None:
