@@ -1,12 +1,13 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check
-JOBS ?= 2
-# These fork thousands of workers, which is slow from a process that has imported all that the rest do.
-FORKING = tests/engine tests/context tests/pickling tests/server
-# These follow them, so that the three test processes end at about the same time.
-SCRIPTS = tests/cluster tests/test_docs.py tests/test_typing.py
+JOBS ?= 3
+# Each folder gets a pytest of its own, since forking is slow from a process that has imported what all
+# of them need. The longest start first.
+LONGEST = $(addprefix tests/,engine snapshots vector benchmarks test_docs.py rollouts examples cli server envs policy workerset)
+FOLDERS = $(sort $(patsubst %/,%,$(dir $(wildcard tests/*/test_*.py))))
+SUITES = $(LONGEST) $(filter-out $(LONGEST),$(FOLDERS) $(wildcard tests/test_*.py))
 
-.PHONY: demo test test-main test-apart test-installs test-conda lint docs
+.PHONY: demo test test-installs test-conda lint docs $(SUITES)
 
 demo: .venv/.core
 	.venv/bin/shmvec bench CartPole-v1
@@ -14,15 +15,10 @@ demo: .venv/.core
 # Compiled first: under PYTHONDONTWRITEBYTECODE, each of a thousand workers would do that for itself.
 test: .venv/.test .venv-legacy/.test
 	.venv/bin/python -m compileall -q shmvec tests benchmarks
-	$(MAKE) --no-print-directory --keep-going --jobs=2 test-main test-apart
+	$(MAKE) --no-print-directory --keep-going --output-sync --jobs=$(JOBS) $(SUITES)
 
-test-main:
-	.venv/bin/python -m pytest -q -n $(JOBS) --dist loadfile $(addprefix --ignore ,tests/legacy $(FORKING) $(SCRIPTS))
-
-test-apart:
-	.venv/bin/python -m pytest -q $(FORKING)
-	.venv/bin/python -m pytest -q $(SCRIPTS)
-	.venv-legacy/bin/python -m pytest -q tests/legacy
+$(SUITES):
+	$(if $(filter tests/legacy,$@),.venv-legacy,.venv)/bin/python -m pytest -q $@
 
 # Each extra alone, at the newest and at the lowest declared versions.
 test-installs:
